@@ -1,0 +1,45 @@
+"""Every error that chatkeep raises. None is a RuntimeError, and none holds a password."""
+
+
+class ChatkeepError(Exception):
+    """The base of chatkeep's errors."""
+
+
+class InvalidInput(ChatkeepError, ValueError):
+    """An argument or a message was refused. Nothing was written."""
+
+
+class NotOwner(ChatkeepError):
+    """The conversation is not the named user's."""
+
+
+class SchemaError(ChatkeepError):
+    """A table is missing, has another shape, or is newer than this code."""
+
+
+class Unavailable(ChatkeepError):
+    """The database could not be reached, or did not answer in time."""
+
+
+class DatabaseError(ChatkeepError):
+    """The server refused a statement. `sqlstate` is its error code."""
+
+    def __init__(self, message: str, sqlstate: str = "") -> None:
+        super().__init__(message)
+        self.sqlstate = sqlstate
+
+
+class CorruptMessage(ChatkeepError):
+    """A stored row is not a message. `row_id` is its `id` in the message table."""
+
+    def __init__(self, message: str, row_id: int | None = None) -> None:
+        super().__init__(message)
+        self.row_id = row_id
+
+
+class AlreadyClaimed(ChatkeepError):
+    """Another run has claimed this tool call, so this one must not act on it."""
+
+
+class StaleApproval(ChatkeepError):
+    """The approval is no longer pending. Nothing was changed."""
