@@ -5,6 +5,18 @@ import pwd
 from pathlib import Path
 from typing import Any
 
+from chatkeep.errors import Unavailable
+
+
+def owner_name() -> str:
+    try:
+        return pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        raise Unavailable(
+            f"PostgreSQL needs a named account, and uid {os.geteuid()} has none. "
+            "Add it to /etc/passwd, or run as another user."
+        ) from None
+
 
 def server_account() -> pwd.struct_passwd | None:
     """PostgreSQL refuses to run as root, so root borrows an account. Others get None."""
