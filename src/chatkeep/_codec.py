@@ -1,0 +1,136 @@
+"""Messages and other values to JSON text and back, with nothing lost."""
+
+from collections.abc import Iterable
+from hashlib import blake2b
+from typing import Any, Final
+
+import msgspec
+from msgspec.structs import astuple, replace
+
+from chatkeep._checks import MAX_BATCH_BYTES, MAX_DEPTH, MAX_MESSAGE_BYTES
+from chatkeep._escapes import escape, too_large, unescape
+from chatkeep.errors import CorruptMessage, InvalidInput
+from chatkeep.message import Message, ToolCall
+
+_ESCAPED: Final = "$escaped"
+_JSON_NAMES: Final = Message.__struct_encode_fields__
+_BAD_DATA: Final = (ValueError, TypeError, ArithmeticError, AttributeError, RecursionError)
+
+_to_json: Final = msgspec.json.Encoder().encode
+_from_json: Final = msgspec.json.Decoder().decode
+decode_plain: Final = msgspec.json.Decoder(Message).decode
+
+
+def encode_batch(messages: Iterable[Message]) -> list[bytes]:
+    rows = [encode(message, number) for number, message in enumerate(messages)]
+    if sum(map(len, rows)) > MAX_BATCH_BYTES:
+        raise InvalidInput(
+            f"the batch is past the limit of {MAX_BATCH_BYTES // 2**20} MiB; add it in parts"
+        )
+    return rows
+
+
+def encode(message: Message, number: int = 0) -> bytes:
+    if message.id or message.position or message.created_at or message.compacted:
+        message = replace(message, id=None, position=None, created_at=None, compacted=False)
+    # The fast encoder changes some values silently, so its work counts only if it reads back.
+    try:
+        row = _to_json(message)
+        exact = len(row) > MAX_MESSAGE_BYTES or astuple(decode_plain(row)) == astuple(message)
+    except Exception:  # comparing runs the `__eq__` of whatever the message holds
+        exact = False
+    if not exact or b"\\u0000" in row:
+        row = _encode_escaped(message, f"messages[{number}]")
+    elif len(row) <= MAX_MESSAGE_BYTES and _may_be_deep(message, row):
+        escape(_from_json(row), f"messages[{number}]")
+    if len(row) > MAX_MESSAGE_BYTES:
+        raise too_large(f"messages[{number}]")
+    return row
+
+
+def _may_be_deep(message: Message, row: bytes) -> bool:
+    # Each level takes two brackets, so only a row with much besides its text needs counting.
+    text = len(message.content) if isinstance(message.content, str) else 0
+    return len(row) - text > 2 * MAX_DEPTH and row.count(b"{") + row.count(b"[") > MAX_DEPTH
+
+
+def _encode_escaped(message: Message, path: str) -> bytes:
+    fields = {
+        name: value
+        for name, value in zip(_JSON_NAMES, astuple(message), strict=True)
+        if name == "content" or not (value is None or value is False or _is_empty(value))
+    }
+    if "toolCalls" in fields and isinstance(message.tool_calls, list | tuple):
+        fields["toolCalls"] = [
+            msgspec.structs.asdict(call) if isinstance(call, ToolCall) else call
+            for call in message.tool_calls
+        ]
+    plain = escape(fields, path)
+    try:
+        _build(unescape(plain))
+    except _BAD_DATA as error:
+        raise InvalidInput(f"{path} is not a valid message: {error}") from None
+    return _to_json({**plain, _ESCAPED: True})
+
+
+def _is_empty(value: object) -> bool:
+    return isinstance(value, list | dict) and not value
+
+
+def decode(row: bytes, row_id: int | None = None) -> Message:
+    try:
+        return decode_plain(row)
+    except _BAD_DATA:
+        pass
+    try:
+        fields = _from_json(row)
+        if not isinstance(fields, dict):
+            raise ValueError("Expected an object")
+        return _build(unescape(fields) if fields.pop(_ESCAPED, False) else _expand_template(fields))
+    except _BAD_DATA as error:
+        raise CorruptMessage(
+            f"row {row_id} of the message table is not a message ({type(error).__name__}: "
+            f"{str(error)!a:.100}); mend its message_json, or erase it with chat.remove({row_id})",
+            row_id,
+        ) from None
+
+
+def _build(fields: dict[str, Any]) -> Message:
+    return msgspec.convert({k: v for k, v in fields.items() if v is not None}, Message)
+
+
+def _expand_template(fields: dict[str, Any]) -> dict[str, Any]:
+    """An adopted row may hold its text as a template."""
+
+    def text(content: Any) -> str:
+        if not (isinstance(content, dict) and "strings" in content):
+            return content if isinstance(content, str) else _to_json(content).decode()
+        insertions = iter(content.get("insertions") or ())
+        return "".join(piece + text(next(insertions, "")) for piece in content["strings"])
+
+    content = fields.get("content")
+    if isinstance(content, dict) and "strings" in content:
+        fields["content"] = text(content)
+    return fields
+
+
+def encode_value(value: Any, path: str) -> bytes:
+    """Any storable value. It is plain JSON unless something in it needs an escape."""
+    plain = escape(value, path)
+    if unescape(plain) != plain or (isinstance(plain, dict) and _ESCAPED in plain):
+        plain = {_ESCAPED: plain}
+    return _to_json(plain)
+
+
+def decode_value(text: str, what: str) -> Any:
+    try:
+        value = _from_json(text)
+        escaped = isinstance(value, dict) and value.keys() == {_ESCAPED}
+        return unescape(value[_ESCAPED]) if escaped else value
+    except _BAD_DATA:
+        raise CorruptMessage(f"the stored {what} is not valid JSON; replace or remove it") from None
+
+
+def digest(data: bytes) -> int:
+    """A 64-bit fingerprint, as a bigint column holds it."""
+    return int.from_bytes(blake2b(data, digest_size=8).digest(), signed=True)

@@ -1,0 +1,1 @@
+"""Getting statements to PostgreSQL: connections, transactions, retries and the schema."""

@@ -1,0 +1,110 @@
+"""Statement parameters and results, in PostgreSQL's binary format.
+
+psycopg's own adapters are bypassed, so a caller's row factory, loaders and date style cannot
+change what a statement sends or returns.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from datetime import UTC, datetime, timedelta
+from struct import Struct
+from typing import Any, Final
+
+from psycopg.pq.abc import PGresult
+
+_EPOCH: Final = datetime(2000, 1, 1, tzinfo=UTC)
+_MICROSECOND: Final = timedelta(microseconds=1)
+_int4: Final = Struct("!i").pack
+_int8: Final = Struct("!q").pack
+_array_header: Final = Struct("!iiiii").pack
+_BOOL, _BYTEA, _INT8, _INT4, _TEXT, _TIMESTAMPTZ = 16, 17, 20, 23, 25, 1184
+_SPAN: Final = re.compile(r"(\d+),(\d+)")
+
+
+def _array(element_type: int, items: Sequence[bytes | None]) -> bytes:
+    pieces = [_array_header(1, 1, element_type, len(items), 1)]
+    for item in items:
+        pieces += (b"\xff\xff\xff\xff",) if item is None else (_int4(len(item)), item)
+    return b"".join(pieces)
+
+
+def texts(items: Iterable[str | bytes | None]) -> bytes:
+    """A `text[]` parameter."""
+    return _array(_TEXT, [item.encode() if isinstance(item, str) else item for item in items])
+
+
+def blobs(items: Sequence[bytes]) -> bytes:
+    """A `bytea[]` parameter."""
+    return _array(_BYTEA, items)
+
+
+def bigints(items: Iterable[int | None]) -> bytes:
+    """A `bigint[]` parameter."""
+    return _array(_INT8, [None if item is None else _int8(item) for item in items])
+
+
+def dump_spans(spans: Iterable[range]) -> str:
+    """The text of an `int8range[]`."""
+    return "{" + ",".join([f'"[{span.start},{span.stop})"' for span in spans]) + "}"
+
+
+def load_spans(text: str) -> list[range]:
+    return [range(int(start), int(stop)) for start, stop in _SPAN.findall(text)]
+
+
+def dump(value: object) -> bytes | None:
+    """A parameter. An int is a `bigint`, so its placeholder must be one."""
+    if value is None or isinstance(value, bytes):
+        return value
+    if isinstance(value, str):
+        return value.encode()
+    if isinstance(value, bool):
+        return b"\1" if value else b"\0"
+    if isinstance(value, datetime):
+        value = (value - _EPOCH) // _MICROSECOND
+    return _int8(value)
+
+
+def _load_int(raw: bytes) -> int:
+    return int.from_bytes(raw, signed=True)
+
+
+_LOADERS: Final[dict[int, Callable[[bytes], Any]]] = {
+    _BOOL: b"\1".__eq__,
+    _BYTEA: bytes,
+    _INT8: _load_int,
+    _INT4: _load_int,
+    _TEXT: bytes.decode,
+    _TIMESTAMPTZ: lambda raw: _EPOCH + _MICROSECOND * _load_int(raw),
+}
+
+
+class Rows:
+    """A statement's result. Only the columns that are asked for are decoded."""
+
+    __slots__ = ("_result",)
+
+    def __init__(self, result: PGresult) -> None:
+        self._result = result
+
+    def __len__(self) -> int:
+        return self._result.ntuples
+
+    @property
+    def affected(self) -> int:
+        return self._result.command_tuples or 0
+
+    def raw(self, column: int) -> list[Any]:
+        get = self._result.get_value
+        return [get(row, column) for row in range(self._result.ntuples)]
+
+    def column(self, column: int) -> list[Any]:
+        load = _LOADERS[self._result.ftype(column)]
+        return [None if raw is None else load(raw) for raw in self.raw(column)]
+
+    def value(self, column: int = 0, row: int = 0) -> Any:
+        raw = self._result.get_value(row, column)
+        return None if raw is None else _LOADERS[self._result.ftype(column)](raw)
+
+    def all(self) -> list[tuple[Any, ...]]:
+        return list(zip(*map(self.column, range(self._result.nfields)), strict=True))

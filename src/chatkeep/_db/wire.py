@@ -1,0 +1,234 @@
+"""One operation on one connection, through libpq's non-blocking calls.
+
+The generators here yield whenever the socket is not ready, so the same code, and the same
+connection, serves a thread and any event loop.
+"""
+
+from collections.abc import Callable, Generator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from time import monotonic
+from typing import Any, Final, Generic, TypeAlias, TypeVar
+from weakref import WeakKeyDictionary
+
+import psycopg
+from psycopg.abc import PQGen
+from psycopg.pq import DiagnosticField, ExecStatus, TransactionStatus
+from psycopg.pq.abc import PGconn, PGresult
+from psycopg.waiting import Ready, Wait
+
+from chatkeep._db.rows import Rows, dump
+from chatkeep._db.tables import Tables
+from chatkeep.errors import ChatkeepError, DatabaseError, InvalidInput, Unavailable
+
+T = TypeVar("T")
+AnyConnection: TypeAlias = psycopg.Connection[Any] | psycopg.AsyncConnection[Any]
+
+# An operation yields a statement's SQL followed by its parameters, and is sent the result.
+Op: TypeAlias = Generator[tuple[Any, ...], Rows, T]
+
+_NOT_PREPARED, _ALREADY_PREPARED = "26000", "42P05"
+_MISSES_BEFORE_UNPREPARED: Final = 20
+_IDLE: Final = int(TransactionStatus.IDLE)
+_FATAL: Final = int(ExecStatus.FATAL_ERROR)
+
+
+class Script(str):
+    """SQL that is sent as it is: no parameters, and any number of statements."""
+
+
+class Mode(Enum):
+    READ = auto()
+    WRITE = auto()  # a single statement, which is atomic by itself
+    TRANSACTION = auto()
+    SETUP = auto()  # a transaction that may take long, and commits even on a caller's connection
+
+
+@dataclass(slots=True)
+class Work(Generic[T]):
+    start: Callable[[], Op[T]]
+    mode: Mode
+    tables: Tables
+    timeout: float
+
+
+class ConnectionLost(Unavailable):
+    """A connection that had worked has closed."""
+
+
+class NoAnswer(Unavailable):
+    """The server has said nothing for too long."""
+
+
+@dataclass(slots=True)
+class _Prepared:
+    names: set[bytes] = field(default_factory=set)
+    misses: int = 0
+
+
+_prepared: Final[WeakKeyDictionary[AnyConnection, _Prepared]] = WeakKeyDictionary()
+
+
+def converse(connection: AnyConnection, work: Work[T], borrowed: bool = False) -> PQGen[T]:
+    """Carry out `work`. On a `borrowed` connection, writes join the caller's transaction."""
+    pgconn = connection.pgconn
+    prepared = _prepared.get(connection)
+    if prepared is None:
+        _check_encoding(pgconn)
+        prepared = _prepared[connection] = _Prepared()
+    begin, commit, rollback = _brackets(connection, work, borrowed)
+    timeout = float("inf") if work.mode is Mode.SETUP else work.timeout
+    # A prepared statement may be missing behind a pooler, which would abort a transaction.
+    cache = None if begin else prepared
+    try:
+        try:
+            if begin:
+                yield from _script(pgconn, begin, timeout)
+            op = work.start()
+            try:
+                request = next(op)
+                while True:
+                    result = yield from _execute(pgconn, cache, work.tables, request, timeout)
+                    request = op.send(Rows(result))
+            except StopIteration as stop:
+                outcome: T = stop.value
+            if commit:
+                yield from _script(pgconn, commit, timeout)
+            return outcome
+        except Exception:
+            if begin and is_in_transaction(pgconn):
+                with suppress(ChatkeepError, psycopg.Error):
+                    yield from _script(pgconn, rollback, timeout)
+            raise
+    except psycopg.OperationalError as error:
+        raise ConnectionLost(f"the connection to PostgreSQL was lost: {one_line(error)}") from None
+
+
+def is_in_transaction(pgconn: PGconn) -> bool:
+    return pgconn.transaction_status in (TransactionStatus.INTRANS, TransactionStatus.INERROR)
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(str(error).split())
+
+
+def _check_encoding(pgconn: PGconn) -> None:
+    for setting in ("server_encoding", "client_encoding"):
+        encoding = pgconn.parameter_status(setting.encode()) or b"UTF8"
+        if encoding not in (b"UTF8", b"SQL_ASCII"):
+            raise InvalidInput(f"{setting} is {encoding.decode()}; chatkeep needs UTF8")
+
+
+def _brackets(connection: AnyConnection, work: Work[Any], borrowed: bool) -> tuple[str, str, str]:
+    """The SQL that opens, closes and undoes a piece of work."""
+    if borrowed:
+        if connection.pgconn.pipeline_status:
+            raise InvalidInput("the connection is in pipeline mode; call chatkeep outside it")
+        if connection.pgconn.transaction_status == TransactionStatus.INERROR:
+            raise DatabaseError("the caller's transaction has failed; roll it back", "25P02")
+        if connection.pgconn.transaction_status != _IDLE:
+            release = "RELEASE SAVEPOINT chatkeep"
+            return "SAVEPOINT chatkeep", release, f"ROLLBACK TO SAVEPOINT chatkeep; {release}"
+        if not connection.autocommit and work.mode in (Mode.WRITE, Mode.TRANSACTION):
+            return _callers_begin(connection), "", "ROLLBACK"
+    if work.mode is Mode.READ or work.mode is Mode.WRITE:
+        return "", "", ""
+    # The server ends the transaction of a client that has vanished, and so frees its locks.
+    patience = min(int(max(work.timeout, 5) * 1000), 2**31 - 1)
+    begin = (
+        "BEGIN ISOLATION LEVEL READ COMMITTED; "
+        f"SET LOCAL idle_in_transaction_session_timeout = {patience}"
+    )
+    return begin, "COMMIT", "ROLLBACK"
+
+
+def _callers_begin(connection: AnyConnection) -> str:
+    """The BEGIN that psycopg would send for the caller's own first statement."""
+    words = ["BEGIN"]
+    if connection.isolation_level is not None:
+        words.append(f"ISOLATION LEVEL {connection.isolation_level.name.replace('_', ' ')}")
+    if connection.read_only is not None:
+        words.append("READ ONLY" if connection.read_only else "READ WRITE")
+    return " ".join(words)
+
+
+def _script(pgconn: PGconn, sql: str, timeout: float) -> PQGen[PGresult]:
+    pgconn.send_query(sql.encode())
+    return (yield from reply(pgconn, timeout))
+
+
+def _execute(
+    pgconn: PGconn,
+    prepared: _Prepared | None,
+    tables: Tables,
+    request: tuple[Any, ...],
+    timeout: float,
+) -> PQGen[PGresult]:
+    if isinstance(request[0], Script):
+        return (yield from _script(pgconn, tables.render(request[0]), timeout))
+    sql, name = tables.statement(request[0])
+    values = [dump(value) for value in request[1:]]
+    binary = [1] * len(values)
+    if prepared is not None and prepared.misses < _MISSES_BEFORE_UNPREPARED:
+        if name not in prepared.names:
+            pgconn.send_prepare(name, sql)
+            try:
+                yield from reply(pgconn, timeout)
+            except DatabaseError as error:
+                if error.sqlstate != _ALREADY_PREPARED:
+                    raise
+            prepared.names.add(name)
+        pgconn.send_query_prepared(name, values, binary, 1)
+        try:
+            result = yield from reply(pgconn, timeout)
+        except DatabaseError as error:
+            if error.sqlstate != _NOT_PREPARED:
+                raise
+            prepared.names.discard(name)
+            prepared.misses += 1
+        else:
+            prepared.misses = 0
+            return result
+    pgconn.send_query_params(sql, values, None, binary, 1)
+    return (yield from reply(pgconn, timeout))
+
+
+def reply(pgconn: PGconn, timeout: float) -> PQGen[PGresult]:
+    """Finish sending, and return the last result once the server is ready for more."""
+    while pgconn.flush():
+        if (yield from _ready(Wait.RW, timeout)) & Ready.R:
+            pgconn.consume_input()
+    last = failure = None
+    while True:
+        while pgconn.is_busy():
+            yield from _ready(Wait.R, timeout)
+            pgconn.consume_input()
+        result = pgconn.get_result()
+        if result is None:
+            break
+        last = result
+        if failure is None and result.status == _FATAL:
+            failure = result
+    if failure is not None:
+        code = failure.error_field(DiagnosticField.SQLSTATE)
+        # Not the detail, which may quote a row.
+        text = failure.error_field(DiagnosticField.MESSAGE_PRIMARY) or failure.error_message
+        cause = text.decode(errors="replace").strip()
+        if code is None or pgconn.transaction_status == TransactionStatus.UNKNOWN:
+            raise psycopg.OperationalError(cause)
+        raise DatabaseError(f"PostgreSQL refused a statement: {cause}", code.decode())
+    if last is None:
+        raise psycopg.OperationalError("no result")
+    return last
+
+
+def _ready(state: Wait, timeout: float) -> PQGen[int]:
+    since = monotonic()
+    while not (ready := (yield state)):
+        if monotonic() - since > timeout:
+            raise NoAnswer(
+                f"PostgreSQL did not answer for {timeout:g} s; "
+                "check the server and its locks, or raise timeout="
+            )
+    return ready

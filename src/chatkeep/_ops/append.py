@@ -1,0 +1,156 @@
+"""Adding messages."""
+
+import os
+from collections.abc import Iterable
+from typing import Final
+
+from chatkeep._checks import UNSET, Id, check_id
+from chatkeep._codec import digest, encode_batch
+from chatkeep._db.rows import texts
+from chatkeep._db.spans import close, reopen, without
+from chatkeep._db.titles import derive_title
+from chatkeep._db.wire import Mode, Op
+from chatkeep._ops.batch import MessageLike, as_messages, filed_roles, pin_digest
+from chatkeep._ops.compact import compact, log_not_compacted
+from chatkeep._ops.handle import Handle, new_owner
+from chatkeep._ops.head import HAS_TOKEN, Head, change, insert, pin
+from chatkeep._ops.info import info
+from chatkeep._ops.read import PINNED, read_stamped
+from chatkeep.errors import CorruptMessage, DatabaseError
+from chatkeep.message import Message
+from chatkeep.plans import Plan
+
+_COUNT: Final = """
+    message_count = c.message_count + $5, last_position = c.last_position + $5,
+    derived_title = coalesce(c.derived_title, $4)
+"""
+_MAY_WRITE: Final = "($3 OR c.user_id IS NOT DISTINCT FROM $2)"
+_THEN_INSERT: Final = """
+    added AS (
+        INSERT INTO {messages} (message_key, position, message_role, message_json, write_token)
+        SELECT $1, last_position - $5 + n, role, json, CASE WHEN n = 1 THEN $8::bigint END
+        FROM head, unnest($6::text[], $7::text[]) WITH ORDINALITY AS batch (role, json, n)
+    )
+    SELECT message_count FROM head
+"""
+# The upsert locks the conversation's row before any id is drawn, so batches stay whole and ids
+# follow commit order. It returns no row for a conversation of another user.
+_APPEND: Final = f"""
+    WITH head AS (
+        INSERT INTO {{conversations}} AS c
+            (message_key, user_id, derived_title, message_count, last_position)
+        VALUES ($1, $2, $4, $5, $5)
+        ON CONFLICT (message_key) DO UPDATE SET {_COUNT},
+            updated_at = excluded.updated_at, active_hour = excluded.active_hour
+        WHERE {_MAY_WRITE} RETURNING message_count, last_position
+    ), {_THEN_INSERT}
+"""
+# For the rest of a batch whose system message, $9, may be the one that is pinned already.
+_APPEND_IF_PINNED: Final = f"""
+    WITH head AS (
+        UPDATE {{conversations}} c SET {_COUNT},
+            updated_at = CASE WHEN $5 > 0 THEN now() ELSE updated_at END,
+            active_hour = CASE WHEN $5 > 0 THEN date_bin('1 hour', now(), 'epoch')
+                ELSE active_hour END
+        WHERE message_key = $1 AND {_MAY_WRITE} AND pinned_digest = $9
+        RETURNING message_count, last_position
+    ), {_THEN_INSERT}
+"""
+
+
+def add(
+    chat: Handle,
+    messages: MessageLike | Iterable[MessageLike],
+    *,
+    idempotency_key: Id | None = None,
+    pin_system: bool = True,
+) -> Plan[int]:
+    """Append one message or several, all or none, and return the transcript's length.
+
+    A batch sent again under the same `idempotency_key` is stored once. With `pin_system=False`
+    a system message stays where it is added, instead of replacing the pinned one.
+    """
+    batch = as_messages(messages)
+    rows = encode_batch(batch)
+    if idempotency_key is None:
+        token = int.from_bytes(os.urandom(8), signed=True)
+    else:
+        token = digest(b"add:" + check_id(idempotency_key, "idempotency_key").encode())
+    total = (yield from _store(chat, batch, rows, token, pin_system)) if batch else None
+    if total is None:
+        found = yield from info(chat)
+        total = found.message_count if found else 0
+    if batch and chat.overflow is not None:
+        try:
+            total += (yield from compact(chat, only_if_over=True)).summary is not None
+        except Exception as error:
+            # The messages are stored. Raising now would make the caller send them again.
+            log_not_compacted(chat, error)
+    return total
+
+
+def _store(
+    chat: Handle, batch: list[Message], rows: list[bytes], token: int, pin_system: bool
+) -> Plan[int | None]:
+    """The transcript's length, or None if this batch was stored before."""
+    roles = filed_roles(batch)
+    title = derive_title(batch)
+    pins = {
+        number: pin_digest(message)
+        for number, message in enumerate(batch)
+        if message.role == "system" and pin_system and message.pinnable
+    }
+
+    def in_one_statement() -> Op[int | None]:
+        rest = [number for number in range(len(batch)) if number not in pins]
+        values = (
+            *(chat.id, new_owner(chat), chat.user_id is UNSET, title, len(rest)),
+            *(texts([roles[n] for n in rest]), texts([rows[n] for n in rest]), token),
+        )
+        found = (
+            yield (_APPEND_IF_PINNED, *values, *set(pins.values())) if pins else (_APPEND, *values)
+        )
+        return found.value() if found else None
+
+    def under_lock(head: Head) -> Op[int | None]:
+        if (yield HAS_TOKEN, chat.id, token):
+            return None
+        pinned_at, pinned = yield from _read_pinned(chat)
+        kept: list[int] = []
+        for number in range(len(batch)):
+            if number in pins:
+                if pins[number] == pinned:
+                    continue
+                if pinned_at:
+                    head.visible = without(head.visible, pinned_at)
+                pinned_at, pinned = head.last_position + len(kept) + 1, pins[number]
+            kept.append(number)
+        added = yield from insert(
+            chat, head, [roles[n] for n in kept], [rows[n] for n in kept], token
+        )
+        if pinned_at in added:
+            rest = close(without(head.visible, pinned_at), head.last_position)
+            head.visible = reopen([range(pinned_at, pinned_at + 1), *rest], head.last_position)
+        yield from pin(chat, head, pinned_at, pinned)
+        head.derived_title = head.derived_title or title
+        return head.message_count
+
+    if len(set(pins.values())) <= 1:
+        try:
+            if (total := (yield from chat._db.run(in_one_statement, Mode.WRITE))) is not None:
+                return total
+        except DatabaseError as error:
+            # By name, since Citus may not pass the error's code on.
+            if "_token_uidx" not in str(error) and error.sqlstate != "23505":
+                raise
+    return (yield from change(chat, under_lock))
+
+
+def _read_pinned(chat: Handle) -> Op[tuple[int, int | None]]:
+    rows = yield PINNED, chat.id
+    if not rows or rows.value(2) is None:
+        return 0, None
+    try:
+        return rows.value(3), pin_digest(read_stamped(rows)[0])
+    except CorruptMessage:
+        return rows.value(3), 0

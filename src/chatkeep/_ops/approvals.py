@@ -1,0 +1,229 @@
+"""Approvals: pauses that wait for a decision on tool calls, and the claims that act on it once."""
+
+import os
+from collections.abc import Collection
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import Any, Final
+
+import msgspec
+
+from chatkeep._checks import Id, check_text
+from chatkeep._codec import decode_value
+from chatkeep._db.rows import texts
+from chatkeep._db.wire import Mode, Op
+from chatkeep._ops.handle import Catalog, Handle
+from chatkeep._ops.head import Head, change
+from chatkeep._ops.info import owned_by
+from chatkeep._ops.pauses import need_pause_table, read_pause, write_pause
+from chatkeep._ops.read import select
+from chatkeep.errors import AlreadyClaimed, CorruptMessage, InvalidInput, StaleApproval
+from chatkeep.message import ToolCall
+from chatkeep.plans import Plan
+from chatkeep.records import Approval, Claim
+
+# The pause state of a conversation that waits for approvals is `{_KEY: [approval, ...]}`.
+_KEY: Final = "chatkeep_approvals"
+_PLAIN_PAUSE: Final = "pause"
+
+_HOLDERS: Final = """
+    SELECT call_id, holder, started OR outcome IS NOT NULL FROM {claims}
+    WHERE message_key = $1 AND scope = $2 AND call_id = ANY($3::text[])
+"""
+_CLAIM: Final = """
+    INSERT INTO {claims} (message_key, scope, call_id, tool_name, holder, started)
+    VALUES ($1, $2, $3, $4, $5, $6)
+    ON CONFLICT (message_key, call_id, scope) DO UPDATE SET started = excluded.started
+"""
+_FINISH: Final = """
+    UPDATE {claims} SET outcome = $4 WHERE message_key = $1 AND scope = $2 AND call_id = $3
+"""
+_RELEASE: Final = """
+    DELETE FROM {claims} WHERE message_key = $1 AND call_id = $2 AND scope = coalesce($3, (
+        SELECT scope FROM {claims} WHERE message_key = $1 AND call_id = $2
+        ORDER BY claimed_at DESC LIMIT 1))
+"""
+_CLAIMS: Final = """
+    SELECT c.user_id, call_id, scope, tool_name, started, outcome, claimed_at
+    FROM {conversations} c LEFT JOIN {claims} k ON k.message_key = c.message_key
+    WHERE c.message_key = $1 ORDER BY claimed_at, call_id
+"""
+
+
+def _is_ours(state: Any) -> bool:
+    return isinstance(state, dict) and state.keys() == {_KEY}
+
+
+def _read(state: Any, key: str, user_id: str | None = None) -> list[Approval]:
+    try:
+        found = msgspec.convert(state[_KEY], list[Approval]) if _is_ours(state) else []
+    except msgspec.ValidationError:
+        raise CorruptMessage(f"the pause state of {key!r} is corrupt; remove it") from None
+    return [replace(approval, conversation_id=key, user_id=user_id) for approval in found]
+
+
+def _write(chat: Handle, pending: list[Approval]) -> Op[None]:
+    records = [
+        {
+            "id": approval.id,
+            "calls": [msgspec.structs.asdict(call) for call in approval.calls],
+            "scope": approval.scope,
+            "request": approval.request,
+            "state": approval.state,
+            "requested_at": (approval.requested_at or datetime.now(UTC)).isoformat(),
+        }
+        for approval in pending
+    ]
+    yield from write_pause(chat, {_KEY: records} if records else None)
+
+
+def _call_ids(calls: Collection[ToolCall]) -> list[str]:
+    return [check_text(call.id, "the id of a tool call that needs approval") for call in calls]
+
+
+def _check_scope(scope: str) -> str:
+    return scope and check_text(scope, "scope", 500)
+
+
+def _claimed(call_id: str) -> AlreadyClaimed:
+    return AlreadyClaimed(
+        f"tool call {call_id!r} was claimed by another run, so this one did not act on it; "
+        "if that run died, chat.release_claim(call_id) allows one more try"
+    )
+
+
+def request_approval(chat: Handle, approval: Approval) -> Plan[bool]:
+    """Add an approval to the pause state. False if its calls have been decided on already."""
+    check_text(approval.id, "the approval's id")
+    claimed = _HOLDERS, chat.id, _check_scope(approval.scope), texts(_call_ids(approval.calls))
+
+    def body(head: Head) -> Op[bool]:
+        state = yield from read_pause(chat)
+        if state is not None and not _is_ours(state):
+            raise InvalidInput(
+                f"conversation {chat.id!r} holds pause state from put_checkpoint; take it first"
+            )
+        if (yield claimed):
+            return False
+        # A run that is retried asks about the same calls under a new id.
+        others = [
+            other
+            for other in _read(state, chat.id)
+            if other.id != approval.id
+            and not (other.calls and (other.scope, other.calls) == (approval.scope, approval.calls))
+        ]
+        yield from _write(chat, [*others, approval])
+        return True
+
+    return (yield from change(chat, body))
+
+
+def approvals(chat: Handle) -> Plan[list[Approval]]:
+    """The approvals that this conversation waits for, oldest first."""
+    state = yield from chat._db.run(lambda: read_pause(chat), Mode.READ)
+    return _read(state, chat.id, chat.user_id if isinstance(chat.user_id, str) else None)
+
+
+def withdraw_approvals(chat: Handle, approval_ids: Collection[str]) -> Plan[None]:
+    """Drop approvals that no longer need an answer."""
+
+    def body(head: Head) -> Op[None]:
+        if pending := _read((yield from read_pause(chat)), chat.id):
+            yield from _write(chat, [a for a in pending if a.id not in approval_ids])
+
+    yield from change(chat, body, lambda: None)
+
+
+def claim_approval(
+    chat: Handle, approval: Approval, *, holder: str | None = None, must_be_pending: bool = True
+) -> Plan[str]:
+    """Win the right to decide on an approval's calls, and take it out of the pause state.
+
+    Of several callers one wins, and the rest get `AlreadyClaimed`. The result is the winner's
+    `holder`, with which it may claim again until a call has started.
+    """
+    holder = holder or os.urandom(16).hex()
+    ids, scope = _call_ids(approval.calls), _check_scope(approval.scope)
+
+    def body(head: Head) -> Op[str]:
+        held = (yield _HOLDERS, chat.id, scope, texts(ids)).all()
+        for call_id, held_by, used in held:
+            if held_by != holder or used:
+                raise _claimed(call_id)
+        pending = _read((yield from read_pause(chat)), chat.id)
+        others = [
+            other
+            for other in pending
+            if other.id != approval.id
+            and not (other.scope == scope and set(_call_ids(other.calls)) & set(ids))
+        ]
+        if len(others) < len(pending):
+            yield from _write(chat, others)
+        elif must_be_pending and not held:
+            raise StaleApproval(f"approval {approval.id!r} is not pending; nothing was changed")
+        for call in approval.calls:
+            yield _CLAIM, chat.id, scope, call.id, check_text(call.name, "tool name"), holder, False
+        return holder
+
+    return (yield from change(chat, body))
+
+
+def start_call(chat: Handle, call: ToolCall, scope: str = "") -> Plan[None]:
+    """Win the right to run a tool call, or raise `AlreadyClaimed`."""
+    ids, scope = _call_ids([call]), _check_scope(scope)
+
+    def body(head: Head) -> Op[None]:
+        if any((yield _HOLDERS, chat.id, scope, texts(ids)).column(2)):
+            raise _claimed(ids[0])
+        yield _CLAIM, chat.id, scope, call.id, check_text(call.name, "tool name"), "", True
+
+    yield from change(chat, body)
+
+
+def finish_call(chat: Handle, call_id: str, outcome: str, scope: str = "") -> Plan[None]:
+    """Record how a claimed call ended, such as `done`, `failed` or `rejected`."""
+    values = _check_scope(scope), check_text(call_id, "call_id"), check_text(outcome, "outcome")
+
+    def body(head: Head) -> Op[None]:
+        yield _FINISH, chat.id, *values
+
+    yield from change(chat, body, lambda: None)
+
+
+def release_claim(chat: Handle, call_id: str, scope: str | None = None) -> Plan[bool]:
+    """Let a claimed call be run again. Do so only if you know that it did not act."""
+    values = check_text(call_id, "call_id"), scope and _check_scope(scope)
+
+    def body(head: Head) -> Op[bool]:
+        return (yield _RELEASE, chat.id, *values).affected > 0
+
+    return (yield from change(chat, body, bool))
+
+
+def claims(chat: Handle) -> Plan[list[Claim]]:
+    """Each tool call that has been claimed in this conversation, oldest first."""
+    rows = yield from select(chat, _CLAIMS, chat.id)
+    return [Claim(*row[1:]) for row in rows.all() if row[1] is not None]
+
+
+def pending_approvals(
+    store: Catalog, user_id: Id | None = None, *, all_users: bool = False
+) -> Plan[list[Approval]]:
+    """A user's inbox, oldest first. State from `put_checkpoint` is listed with the id `pause`."""
+    condition, owner = owned_by(user_id, all_users)
+    statement = f"""
+        SELECT c.message_key, c.user_id, p.approval_json, p.updated_at
+        FROM {{conversations}} c JOIN {{pauses}} p ON p.session_id = c.message_key
+        WHERE {condition}
+    """
+
+    def op() -> Op[list[tuple[Any, ...]]]:
+        yield from need_pause_table(store._db)
+        return (yield statement, owner).all()
+
+    inbox = []
+    for key, user, text, at in (yield from store._db.run(op, Mode.READ)):
+        state = decode_value(text, f"pause state of {key!r}")
+        plain = Approval(_PLAIN_PAUSE, [], "", None, state, key, user, at)
+        inbox += _read(state, key, user) if _is_ours(state) else [plain]
+    return sorted(inbox, key=lambda approval: approval.requested_at or datetime.now(UTC))

@@ -1,0 +1,123 @@
+"""Carrying out what an overflow handler asks for."""
+
+import asyncio
+import inspect
+import logging
+from collections.abc import Awaitable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from functools import partial
+from typing import Final
+
+from chatkeep._codec import encode
+from chatkeep._db.spans import close, pack, reopen, unpack
+from chatkeep._db.wire import Op
+from chatkeep._ops.handle import Handle
+from chatkeep._ops.head import Head, change, insert
+from chatkeep._ops.read import VISIBLE, read_stamped, select
+from chatkeep.errors import ChatkeepError, InvalidInput
+from chatkeep.message import Message
+from chatkeep.overflow import Backlog, Compaction, OverflowHandler, Summarizer
+from chatkeep.plans import Plan, either
+from chatkeep.records import Compacted
+from chatkeep.turns import cut_between_turns, preamble_length
+
+_TRIES: Final = 3
+
+
+def compact(
+    chat: Handle, handler: OverflowHandler | None = None, *, only_if_over: bool = False
+) -> Plan[Compacted]:
+    """Apply `handler`, or the conversation's own, now: even if everything fits.
+
+    With `only_if_over`, act as after an add: only past a limit, and never summarising inside
+    the caller's transaction.
+    """
+    handler = handler or chat.overflow
+    if handler is None:
+        raise InvalidInput("compact needs a handler, such as Trim() or Summarize(fn)")
+    forced = not only_if_over
+    for _ in range(_TRIES):
+        rows = yield from select(chat, VISIBLE, chat.id)
+        visible = read_stamped(rows)
+        lead = preamble_length(visible)
+        preamble, rest = visible[:lead], visible[lead:]
+        asked = handler.plan(Backlog(preamble, rest, chat.capacity, forced))
+        cut = cut_between_turns(rest, asked.count) if asked else 0
+        if asked is None or not cut:
+            break
+        done, leaving = Compacted(rest[:cut]), rest[:cut]
+        if asked.summarize is not None:
+            if only_if_over and chat._db.source.in_callers_transaction():
+                break
+            leaving = [message for message in preamble if message.summary] + leaving
+            done = Compacted(done.messages, (yield from summarize(asked, list(leaving))))
+        era = rows.value(5), rows.value(6)
+        if (yield from change(chat, partial(_hide, chat, era, visible, leaving, done), bool)):
+            return done
+        # Someone else has erased or compacted something meanwhile.
+        forced = False
+    return Compacted()
+
+
+def log_not_compacted(chat: Handle, error: Exception) -> None:
+    # Only the type of a summariser's error: its text may quote the conversation, or a key.
+    cause = error if isinstance(error, ChatkeepError) else type(error).__name__
+    logging.getLogger("chatkeep").warning(
+        "conversation %r was not compacted (%s); chat.compact() raises the error", chat.id, cause
+    )
+
+
+def _hide(
+    chat: Handle,
+    era: tuple[object, int],
+    seen: list[Message],
+    leaving: list[Message],
+    done: Compacted,
+    head: Head,
+) -> Op[bool]:
+    head.active = False
+    current = unpack(close(head.visible, head.last_position))
+    gone = unpack(pack(message.position or 0 for message in leaving))
+    if head.era != era or not gone or not set(gone) <= set(current):
+        return False
+    end = current.index(gone[-1]) + 1
+    # What is neither seen nor newer is the position of an erased message.
+    staying = {message.position or 0 for message in seen}
+    newest = max(staying)
+    staying.difference_update(gone)
+    front = [position for position in current[:end] if position in staying or position > newest]
+    if done.summary is not None:
+        front += yield from insert(chat, head, ["user"], [encode(done.summary)])
+    head.visible = reopen(pack(front + current[end:]), head.last_position)
+    return True
+
+
+def summarize(asked: Compaction, messages: list[Message]) -> Plan[Message]:
+    assert asked.summarize is not None
+    text = yield from either(
+        partial(_call, asked.summarize),
+        partial(_acall, asked.asummarize or asked.summarize),
+        messages,
+    )
+    if not isinstance(text, str) or not text.strip():
+        raise ChatkeepError("the summariser returned no text, so nothing was hidden")
+    return Message("system", text, summary=True)
+
+
+def _call(fn: Summarizer, messages: list[Message]) -> object:
+    result = fn(messages)
+    if not inspect.isawaitable(result):
+        return result
+    # On a thread of its own, since this one may be running a loop already.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(copy_context().run, asyncio.run, _awaited(result)).result()
+
+
+async def _acall(fn: Summarizer, messages: list[Message]) -> object:
+    result = await asyncio.to_thread(fn, messages)
+    return await result if inspect.isawaitable(result) else result
+
+
+async def _awaited(result: Awaitable[object]) -> object:
+    return await result

@@ -1,0 +1,24 @@
+"""Page cursors: opaque, and safe to put in a URL."""
+
+from base64 import urlsafe_b64decode, urlsafe_b64encode
+from typing import TypeVar
+
+import msgspec
+
+from chatkeep.errors import InvalidInput
+
+T = TypeVar("T", bound=tuple[object, ...])
+
+
+def write_cursor(*values: object) -> str:
+    return urlsafe_b64encode(msgspec.msgpack.encode(values)).decode().rstrip("=")
+
+
+def read_cursor(cursor: str, shape: type[T]) -> T:
+    try:
+        values = msgspec.msgpack.decode(urlsafe_b64decode(cursor + "=="), type=shape)
+        if all(value < 2**63 for value in values if isinstance(value, int)):
+            return values
+    except (TypeError, ValueError):
+        pass
+    raise InvalidInput("after= must be the `next` of an earlier page of the same call")

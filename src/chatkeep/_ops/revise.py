@@ -1,0 +1,167 @@
+"""Rewriting the visible list."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from typing import Final
+
+from chatkeep._codec import decode, encode, encode_batch
+from chatkeep._db.rows import Rows, bigints
+from chatkeep._db.spans import pack, reopen
+from chatkeep._db.titles import derive_title
+from chatkeep._db.wire import Op
+from chatkeep._ops.batch import MessageLike, as_messages, filed_roles, pin_digest
+from chatkeep._ops.erase import erase_rows
+from chatkeep._ops.handle import Handle
+from chatkeep._ops.head import Head, change, insert, insert_hidden, pin
+from chatkeep._ops.read import TRANSCRIPT, VISIBLE, read_stamped, read_transcript
+from chatkeep.errors import CorruptMessage
+from chatkeep.message import Message
+from chatkeep.plans import Plan
+from chatkeep.records import Revision
+
+SeenAs = Callable[[Message], Message]
+
+_AT_POSITIONS: Final = """
+    SELECT position, id, message_json FROM {messages}
+    WHERE message_key = $1 AND position = ANY($2::bigint[])
+"""
+
+
+def replace(
+    chat: Handle, messages: MessageLike | Iterable[MessageLike], *, seen_as: SeenAs | None = None
+) -> Plan[None]:
+    """Make `messages` the visible list. Those that leave it become compacted history.
+
+    An adapter passes `seen_as`, which gives a stored message as its framework would write it
+    back, so that a message written by another framework is still known to have stayed.
+    """
+    batch = as_messages(messages)
+    rows = encode_batch(batch)
+
+    def body(head: Head) -> Op[None]:
+        stored = _readable((yield VISIBLE, chat.id))
+        yield from _show(chat, head, batch, rows, stored, seen_as)
+
+    yield from change(chat, body, None if batch else lambda: None)
+
+
+def revise(
+    chat: Handle,
+    decide: Callable[[list[Message]], Revision],
+    *,
+    include_compacted: bool = False,
+    seen_as: SeenAs | None = None,
+    create: bool = False,
+) -> Plan[Revision]:
+    """Read, decide and write as one atomic step, and return what `decide` returned.
+
+    `decide` gets the visible list, or the transcript, and runs while the conversation is locked.
+    It may be called again after a lost connection. Without `create`, a conversation that does not
+    exist stays so.
+    """
+
+    def body(head: Head) -> Op[Revision]:
+        if include_compacted:
+            stored = read_transcript((yield TRANSCRIPT, chat.id, 0, 0, None))
+        else:
+            stored = read_stamped((yield VISIBLE, chat.id))
+        revision = decide(list(stored))
+        erased = {message.id for message in revision.erase}
+        if erased:
+            yield from erase_rows(chat, head, revision.erase)
+        if revision.compacted:
+            yield from insert_hidden(chat, head, revision.compacted)
+        if revision.visible is not None:
+            batch = as_messages(revision.visible)
+            stored = [m for m in stored if m.id not in erased and not m.compacted]
+            yield from _show(chat, head, batch, encode_batch(batch), stored, seen_as)
+        return revision
+
+    return (yield from change(chat, body, None if create else lambda: Revision()))
+
+
+def _readable(rows: Rows) -> list[Message]:
+    """A corrupt row matches nothing, so it leaves the list like any other that is not in it."""
+    found = []
+    for row, row_id, position in zip(rows.raw(1), rows.column(2), rows.column(3), strict=True):
+        with suppress(CorruptMessage):
+            if row_id is not None:
+                found.append(decode(row, row_id))
+                found[-1].position = position
+    return found
+
+
+def _show(
+    chat: Handle,
+    head: Head,
+    batch: list[Message],
+    rows: list[bytes],
+    stored: list[Message],
+    seen_as: SeenAs | None,
+) -> Op[None]:
+    positions = yield from _own_positions(chat, batch, rows)
+    taken = set(positions)
+    stored = [message for message in stored if message.position not in taken]
+    if stored and not all(positions):
+        wanted = set(rows)
+        keys = [encode(message) for message in stored]
+        if seen_as is not None:
+            keys = [
+                k if k in wanted else encode(seen_as(m)) for k, m in zip(keys, stored, strict=True)
+            ]
+        open_slots = [number for number, position in enumerate(positions) if not position]
+        for slot, match in _align([rows[number] for number in open_slots], keys).items():
+            positions[open_slots[slot]] = stored[match].position or 0
+    new = [number for number, position in enumerate(positions) if not position]
+    added = yield from insert(
+        chat, head, filed_roles(batch[n] for n in new), [rows[n] for n in new]
+    )
+    for number, position in zip(new, added, strict=True):
+        positions[number] = position
+    head.visible = reopen(pack(positions), head.last_position)
+    head.derived_title = head.derived_title or derive_title(batch)
+    # A framework may have no way to say that a message is a summary. Its row does.
+    first = next((m for m in stored if positions and m.position == positions[0]), None)
+    first = first or next(iter(batch), None)
+    yield from pin(chat, head, positions[0] if batch else 0, pin_digest(first) if first else None)
+
+
+def _own_positions(chat: Handle, batch: list[Message], rows: list[bytes]) -> Op[list[int]]:
+    """For a message that was read from here and is unchanged, its position; else 0."""
+    asked = [message.position for message in batch if message.position]
+    found = (yield _AT_POSITIONS, chat.id, bigints(asked)).all() if asked else []
+    by_id = {row_id: (position, text.encode()) for position, row_id, text in found}
+    positions = []
+    for message, row in zip(batch, rows, strict=True):
+        position, stored = by_id.pop(message.id, (0, b""))
+        same = position and (stored == row or encode(decode(stored, message.id)) == row)
+        positions.append(position if same else 0)
+    return positions
+
+
+def _align(new: Sequence[bytes], old: Sequence[bytes]) -> dict[int, int]:
+    """Pair equal items, new index to old. Of several "yes", each keeps to its neighbours."""
+    places: defaultdict[bytes, deque[int]] = defaultdict(deque)
+    for index, key in enumerate(old):
+        places[key].append(index)
+    pairs: dict[int, int] = {}
+    used: set[int] = set()
+
+    def pair(here: int, there: int) -> None:
+        for step in (1, -1):
+            i, j = (here, there) if step == 1 else (here - 1, there - 1)
+            while 0 <= i < len(new) and 0 <= j < len(old) and new[i] == old[j]:
+                if i in pairs or j in used:
+                    break
+                pairs[i] = j
+                used.add(j)
+                i, j = i + step, j + step
+
+    for index, key in enumerate(new):
+        if len(places[key]) == 1:
+            pair(index, places[key][0])
+    for index, key in enumerate(new):
+        while index not in pairs and places[key]:
+            pair(index, places[key].popleft())
+    return pairs

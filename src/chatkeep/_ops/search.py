@@ -1,0 +1,123 @@
+"""Finding a user's messages by their text.
+
+The server narrows the rows with a regular expression over the JSON, which needs no extension,
+no index and no particular locale. The match that counts is then made here, on the text alone.
+"""
+
+import json
+import re
+from collections import defaultdict
+from functools import cache
+from itertools import accumulate
+from typing import Any, Final
+
+from chatkeep._checks import Id, check_count, check_id, check_text
+from chatkeep._codec import decode
+from chatkeep._db.spans import OPEN
+from chatkeep._db.wire import Mode, Op
+from chatkeep._ops.cursors import read_cursor, write_cursor
+from chatkeep._ops.handle import Catalog
+from chatkeep._ops.info import owned_by
+from chatkeep.errors import InvalidInput
+from chatkeep.plans import Plan
+from chatkeep.records import Page, SearchHit
+
+_MAX_QUERY_BYTES: Final = 2000
+_NARROW_BY_CHARS: Final = 24
+_NARROW_BY_WORDS: Final = 3
+_SNIPPET_MARGIN: Final = 60
+_LAST_CASED_CHAR: Final = 0x1E944
+# Rows whose JSON may spell their text in other ways: escapes, and an adopted row's template.
+_INDIRECT: Final = r'\\u|\\/|"strings"'
+
+
+@cache
+def _spellings() -> dict[str, set[str]]:
+    """For each folded character, the others that fold to it, or to a string that has it."""
+    spellings = defaultdict(set)
+    for char in map(chr, range(_LAST_CASED_CHAR)):
+        if (folded := char.casefold()) != char:
+            for part in {folded, *folded}:
+                spellings[part].add(char)
+    return dict(spellings)
+
+
+def _pattern(word: str) -> str:
+    """Matches the JSON of any text whose case fold has `word`, and perhaps a little more."""
+    word, pieces = word[:_NARROW_BY_CHARS], []
+    for index, char in enumerate(word):
+        in_json = json.dumps(char, ensure_ascii=False)[1:-1]
+        choices = [in_json, *sorted(_spellings().get(char, ()))]
+        # One character, such as the German sharp s, may stand for this one and the one before.
+        merged = index and any(
+            word[index - 1 : index + 1] in choice.casefold() for choice in choices[1:]
+        )
+        pieces.append(f"(?:{'|'.join(map(re.escape, choices))}){'?' if merged else ''}")
+    return "".join(pieces) + "|" + _INDIRECT
+
+
+def _snippet(text: str, folded: str, word: str) -> str:
+    at = folded.index(word)
+    if len(folded) != len(text):
+        lengths = accumulate(len(char.casefold()) for char in text)
+        at = next(index for index, length in enumerate(lengths) if length > at)
+    start, stop = max(at - _SNIPPET_MARGIN, 0), at + len(word) + _SNIPPET_MARGIN
+    return "…" * (start > 0) + " ".join(text[start:stop].split()) + "…" * (stop < len(text))
+
+
+def search(
+    store: Catalog,
+    query: str,
+    user_id: Id | None = None,
+    *,
+    conversation_id: Id | None = None,
+    limit: int = 20,
+    after: str | None = None,
+    all_users: bool = False,
+) -> Plan[Page[SearchHit]]:
+    """A user's messages whose text has every word of `query`, in any letter case, newest first."""
+    words = check_text(query, "query", _MAX_QUERY_BYTES).casefold().split()
+    if not words:
+        raise InvalidInput("query must have at least one word")
+    check_count(limit, "limit")
+    condition, owner = owned_by(user_id, all_users)
+    key = None if conversation_id is None else check_id(conversation_id, "conversation_id")
+    condition += " AND $2::text IS NULL" if key is None else " AND c.message_key = $2"
+    longest = sorted(words, key=len, reverse=True)[:_NARROW_BY_WORDS]
+    patterns = list(map(_pattern, longest))
+    narrow = " AND ".join(f"message_json ~ ${n}" for n in range(5, 5 + len(patterns)))
+    # OFFSET 0 keeps the planner from scanning the whole table instead of each conversation.
+    statement = f"""
+        SELECT m.message_json, m.id, m.position, m.created_at, NOT m.position <@ ANY(c.visible),
+            c.message_key, coalesce(c.title, c.derived_title)
+        FROM {{conversations}} c, LATERAL (
+            SELECT * FROM {{messages}} WHERE message_key = c.message_key AND id < $3 AND {narrow}
+            OFFSET 0
+        ) m
+        WHERE {condition} ORDER BY m.id DESC LIMIT $4
+    """
+    (before,) = (OPEN,) if after is None else read_cursor(after, tuple[int])
+    size = limit + 1
+
+    def op() -> Op[list[tuple[Any, ...]]]:
+        return (yield statement, owner, key, before, size, *patterns).all()
+
+    hits: Page[SearchHit] = Page()
+    while True:
+        rows = yield from store._db.run(op, Mode.READ)
+        for text, before, position, created_at, compacted, found_in, title in rows:
+            message = decode(text.encode(), before)
+            folded = message.text.casefold()
+            if not all(word in folded for word in words):
+                continue
+            if len(hits) == limit:
+                hits.next = write_cursor(hits[-1].message.id)
+                return hits
+            message.id, message.position = before, position
+            message.created_at, message.compacted = created_at, compacted
+            hits.append(
+                SearchHit(found_in, title, message, _snippet(message.text, folded, longest[0]))
+            )
+        if len(rows) < size:
+            return hits
+        size = max(size, min(size * 16, 20_000))
