@@ -1,0 +1,25 @@
+"""chatkeep for LangChain and LangGraph. Each name is imported when it is first used."""
+
+from typing import TYPE_CHECKING
+
+from chatkeep.extras import lazy_names
+
+if TYPE_CHECKING:
+    from chatkeep_langchain.history import ChatkeepHistory as ChatkeepHistory
+    from chatkeep_langchain.messages import from_core as from_core
+    from chatkeep_langchain.messages import to_core as to_core
+    from chatkeep_langchain.overflow import summarize as summarize
+    from chatkeep_langchain.overflow import trimmer as trimmer
+    from chatkeep_langchain.recall import recall_tool as recall_tool
+else:
+    __getattr__ = lazy_names(
+        __name__,
+        {
+            "ChatkeepHistory": ("history", "langchain"),
+            "from_core": ("messages", "langchain"),
+            "to_core": ("messages", "langchain"),
+            "summarize": ("overflow", "langchain"),
+            "trimmer": ("overflow", "langchain"),
+            "recall_tool": ("recall", "langchain"),
+        },
+    )
