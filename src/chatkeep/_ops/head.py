@@ -26,17 +26,21 @@ HEAD_COLUMNS: Final = """user_id, created_at, message_count, last_position, visi
     pinned_digest, derived_title, revision, receipts"""
 _LOCK: Final = f"SELECT {HEAD_COLUMNS} FROM {{conversations}} WHERE message_key = $1 FOR UPDATE"
 _CREATE: Final = f"""
-    INSERT INTO {{conversations}} (message_key, user_id, created_at)
-    VALUES ($1, $2, statement_timestamp()) ON CONFLICT DO NOTHING RETURNING {HEAD_COLUMNS}
+    WITH created AS (
+        INSERT INTO {{conversations}} (message_key, user_id, created_at)
+        VALUES ($1, $2, statement_timestamp()) ON CONFLICT DO NOTHING RETURNING *
+    )
+    SELECT {HEAD_COLUMNS} FROM created
 """
+# The clock stays outside the CASE, where Citus refuses it. `greatest` passes over a null.
+_ACTIVE_AT: Final = "statement_timestamp() + CASE WHEN $9 THEN interval '0' END"
 # Takes $1 to $9: the key, then `Head.changes`.
-SAVE: Final = """
-    UPDATE {conversations} SET message_count = $2, last_position = $3,
+SAVE: Final = f"""
+    UPDATE {{conversations}} SET message_count = $2, last_position = $3,
         visible = $4::text::int8range[], pinned_digest = $5, derived_title = $6,
         revision = $7, receipts = $8,
-        updated_at = CASE WHEN $9 THEN statement_timestamp() ELSE updated_at END,
-        active_hour = CASE WHEN $9 THEN date_bin('1 hour', statement_timestamp(), 'epoch')
-            ELSE active_hour END
+        updated_at = greatest(updated_at, {_ACTIVE_AT}),
+        active_hour = greatest(active_hour, date_bin('1 hour', {_ACTIVE_AT}, 'epoch'))
     WHERE message_key = $1
 """
 _INSERT: Final = """
