@@ -48,7 +48,7 @@ CREATE TABLE {states} (
     parent_id TEXT,
     run_id TEXT,
     needs_parent BOOLEAN NOT NULL,
-    listed INT8RANGE[],
+    listed INT8RANGE[] NOT NULL,
     mentioned INT8RANGE[] NOT NULL,
     value_ids TEXT[] NOT NULL,
     body BYTEA NOT NULL,
