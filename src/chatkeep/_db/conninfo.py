@@ -10,6 +10,12 @@ from psycopg.conninfo import conninfo_to_dict
 from chatkeep.errors import InvalidInput
 
 _SCHEME: Final = re.compile(r"^postgres(?:ql)?(\+\w+)?://")
+# libpq gives a failed connection no error code. Phrases, since a host may be named `password`.
+_PERMANENT: Final = re.compile(
+    r"authentication (failed|method)|no password|(role|database) \".*\" does not exist|"
+    r"no such (database|user)|pg_hba|permission denied|not permitted to|"
+    r"invalid .*(value|option)|certificate (file|verify|for)|support SSL"
+)
 
 
 def parse_conninfo(text: str, settings: Mapping[str, object]) -> dict[str, Any]:
@@ -36,6 +42,8 @@ def parse_conninfo(text: str, settings: Mapping[str, object]) -> dict[str, Any]:
             "no database was named; pass a URL, a psycopg pool or connection, or host= and "
             "dbname=, or use Store.embedded(path)"
         )
+    if any("://" in keywords.get(key, "") for key in ("host", "dbname", "user")):
+        raise InvalidInput("a URL must be the source itself, not its host=, dbname= or user=")
     if any(re.search("[\0\ud800-\udfff]", value) for value in keywords.values()):
         raise InvalidInput("a connection setting holds a NUL or a lone surrogate; remove it")
     return keywords
@@ -48,6 +56,15 @@ def _is_split_wrongly(keywords: Mapping[str, str], url: str) -> bool:
         or ("@" in keywords.get("dbname", "") and "@" in url.split("/", 3)[-1])
         or not re.fullmatch(r"[\d,]*", keywords.get("port", ""))
     )
+
+
+def is_permanent(error: psycopg.Error) -> bool:
+    """Whether a connection failed for a reason that waiting will not mend."""
+    return _PERMANENT.search(str(error)) is not None
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(str(error).split())
 
 
 def describe(keywords: Mapping[str, Any]) -> str:

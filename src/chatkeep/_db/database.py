@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Final, TypeVar
 
 from chatkeep._db import schema
-from chatkeep._db.sources import Refused, Source
+from chatkeep._db.sources import Source
 from chatkeep._db.tables import Tables
-from chatkeep._db.wire import ConnectionLost, Mode, Op, Work
+from chatkeep._db.wire import ConnectionLost, Mode, Op, Refused, Work
 from chatkeep.errors import DatabaseError, SchemaError, Unavailable
 from chatkeep.plans import Plan
 
@@ -55,18 +55,25 @@ class Database:
     def attempt(self, start: Callable[[], Op[T]], mode: Mode) -> Plan[T]:
         """Carry out an operation whatever the state of the tables."""
         source = self.source
-        work = (Work(start, mode, self.tables, self.timeout),)
         give_up_at = time.monotonic() + self.retry_for
         delay, stale_connections = 0.01, source.size
         while True:
             if self.closed:
                 raise Refused("the store is closed")
+            op = start()
+            try:
+                request = next(op)
+            except StopIteration as stop:
+                result: T = stop.value
+                return result
+            key = request[1] if mode is not Mode.READ and len(request) > 1 else None
+            work = Work(op, request, mode, self.tables, self.timeout, key, time.monotonic())
             joined = source.in_callers_transaction()
             try:
-                result: T = yield source.run, source.arun, work
+                result = yield source.run, source.arun, (work,)
                 return result
             except (Unavailable, DatabaseError) as error:
-                if joined or not self._is_passing(error):
+                if joined or source.in_callers_transaction() or not self._is_passing(error):
                     raise
                 # After a restart every idle connection is dead, and the server may be well.
                 if isinstance(error, ConnectionLost) and stale_connections:

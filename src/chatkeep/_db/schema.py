@@ -31,9 +31,11 @@ _COLUMNS: Final = """
     SELECT (SELECT string_agg(attname || ' ' || format_type(atttypid, NULL), ',')
             FROM pg_catalog.pg_attribute
             WHERE attrelid = to_regclass(name) AND attnum > 0 AND NOT attisdropped),
-        to_regproc('pg_catalog.citus_is_coordinator') IS NOT NULL
+        to_regclass('pg_catalog.pg_dist_local_group') IS NOT NULL
     FROM unnest($1::text[]) WITH ORDINALITY AS names (name, n) ORDER BY n
 """
+# Not citus_is_coordinator(), which is false on a coordinator that has no workers yet.
+_IS_WORKER: Final = "SELECT groupid <> 0 FROM pg_catalog.pg_dist_local_group"
 _OWN_PAUSES: Final = """
     INSERT INTO {conversations} (message_key) SELECT session_id FROM {pauses} ON CONFLICT DO NOTHING
 """
@@ -105,7 +107,7 @@ def inspect(tables: Tables) -> Op[Found]:
         for key, listed in zip(tables.names, rows.column(0), strict=True)
     }
     on_citus = rows.value(1)
-    on_worker = on_citus and not (yield ("SELECT citus_is_coordinator()",)).value()
+    on_worker = on_citus and (yield (_IS_WORKER,)).value()
     version = 0
     if columns["migrations"] == _VERSIONS and not on_worker:
         version = (yield ("SELECT max(version) FROM {migrations}",)).value() or 0

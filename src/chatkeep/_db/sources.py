@@ -5,14 +5,12 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from time import monotonic
+from functools import partial
 from typing import Any, Final, TypeVar
+from weakref import WeakValueDictionary
 
 import psycopg
-from psycopg.abc import PQGen
 from psycopg.conninfo import conninfo_to_dict
-from psycopg.pq import TransactionStatus
-from psycopg.waiting import wait, wait_async
 from psycopg_pool import (
     AsyncConnectionPool,
     ConnectionPool,
@@ -21,95 +19,82 @@ from psycopg_pool import (
     TooManyRequests,
 )
 
-from chatkeep._db.conninfo import describe
-from chatkeep._db.wire import AnyConnection, Work, converse, is_in_transaction, reply
-from chatkeep.errors import ChatkeepError, Unavailable
+from chatkeep._db.conninfo import describe, is_permanent, one_line
+from chatkeep._db.driving import adrive, drive, in_thread
+from chatkeep._db.lanes import Lanes, held_up
+from chatkeep._db.wire import AnyConnection, Refused, Work, is_in_transaction
+from chatkeep.errors import Unavailable
 
 T = TypeVar("T")
 
-# How often a wait wakes up to look at its time-out.
-TICK: Final = 0.1
-_GRACE: Final = 1.0
+_THREADS_FOR_UNBOUNDED_POOL: Final = 32
+_WRITERS_PER_CONVERSATION: Final = 2
 
 
-class Refused(Unavailable):
-    """A failure that trying again will not mend."""
-
-
-def exhausted(timeout: float) -> Unavailable:
+def exhausted(work: Work[Any]) -> Unavailable:
     return Unavailable(
-        f"no connection to PostgreSQL came free in {timeout:g} s; "
+        f"no connection to PostgreSQL came free in {work.timeout:g} s; "
         "the pool is exhausted or the server does not answer"
     )
 
 
-def socket_of(connection: AnyConnection) -> int:
-    if connection.closed:
-        raise Refused("the connection is closed; give the store a pool, which can reconnect")
-    return connection.pgconn.socket
+def no_connection(error: psycopg.Error, work: Work[Any]) -> Unavailable:
+    """Raise this outside the `except`: psycopg's error holds the connection, and its password."""
+    if isinstance(error, PoolClosed):
+        return Refused("the pool is not open; open it before using the store")
+    if isinstance(error, PoolTimeout | TooManyRequests):
+        return exhausted(work)
+    kind = Refused if is_permanent(error) else Unavailable
+    return kind(f"{one_line(error)}; check the server, the address and the login")
 
 
-def is_active(connection: AnyConnection) -> bool:
-    return connection.pgconn.transaction_status == TransactionStatus.ACTIVE
-
-
-def _drain(connection: AnyConnection) -> PQGen[None]:
-    with suppress(ChatkeepError, psycopg.Error):
-        yield from reply(connection.pgconn, _GRACE)
-
-
-def settle(connection: psycopg.Connection[Any]) -> None:
-    """Stop an abandoned statement, which could otherwise commit long after its error."""
+async def acquire(
+    lock: asyncio.Lock | asyncio.Semaphore,
+    work: Work[Any],
+    failure: Callable[[Work[Any]], Unavailable] = exhausted,
+) -> None:
+    if not lock.locked():
+        await lock.acquire()
+        return
     try:
-        with suppress(psycopg.Error):
-            connection.cancel_safe(timeout=_GRACE)
-            wait(_drain(connection), connection.pgconn.socket, TICK)
-    finally:
-        # Work stopped halfway must never be committed, and a late cancel must hit nothing else.
-        connection.pgconn.finish()
-
-
-async def asettle(connection: psycopg.AsyncConnection[Any]) -> None:
-    try:
-        with suppress(psycopg.Error):
-            await connection.cancel_safe(timeout=_GRACE)
-            await wait_async(_drain(connection), connection.pgconn.socket, TICK)
-    finally:
-        connection.pgconn.finish()
+        async with asyncio.timeout(work.patience()):
+            await lock.acquire()
+    except TimeoutError:
+        raise failure(work) from None
 
 
 class Source:
-    """Runs work on a connection. A sync source serves async callers from its own threads."""
+    """Runs work on a connection."""
 
-    size = 1
     reconnects = True
 
-    def __init__(self, description: str) -> None:
+    def __init__(self, description: str, size: int, is_open: bool = True) -> None:
         self.description = description
-        self._pid: int | None = None
-        self._threads: ThreadPoolExecutor | None = None
+        self.size = size
+        self._pid = os.getpid() if is_open else None
+        self._reset()
 
-    def run(self, work: Work[T], asked_at: float | None = None) -> T:
+    def _reset(self) -> None:
+        """Make what belongs to one process."""
+        # A sync source serves async callers from these.
+        self._threads = ThreadPoolExecutor(self.size, "chatkeep")
+        self._lanes = Lanes()
+
+    def run(self, work: Work[T]) -> T:
         raise Refused(
             "this store is on an async pool or connection, so it serves async calls only; "
             "use the a-prefixed method, or build the store from a URL"
         )
 
     async def arun(self, work: Work[T]) -> T:
-        return await asyncio.wrap_future(self.threads().submit(self.run, work, monotonic()))
+        raise NotImplementedError
 
     def in_callers_transaction(self) -> bool:
         return False
 
     def close(self) -> None:
-        if self._threads is not None and self._pid == os.getpid():
-            self._threads.shutdown(wait=False)
-
-    def threads(self) -> ThreadPoolExecutor:
-        self.check_process()
-        if self._threads is None:
-            self._threads = ThreadPoolExecutor(self.size, "chatkeep")
-        return self._threads
+        # An executor's threads end once it is dropped and its jobs are done.
+        self._threads = ThreadPoolExecutor(self.size, "chatkeep")
 
     def check_process(self) -> None:
         if self._pid != os.getpid():
@@ -119,137 +104,147 @@ class Source:
 
     def after_fork(self) -> None:
         raise Refused(
-            "the caller's pool or connection was used before this process forked, and its "
+            "the caller's pool or connection was opened before this process forked, and its "
             "sockets are the parent's; open it after the fork, or build the store from a URL"
         )
 
 
-def _describe_pool(pool: ConnectionPool[Any] | AsyncConnectionPool[Any]) -> str:
-    conninfo, kwargs = pool.conninfo, pool.kwargs or {}
-    if not isinstance(conninfo, str) or not isinstance(kwargs, dict):
-        return f"pool={pool.name}"
-    with suppress(psycopg.Error):
-        return describe({**conninfo_to_dict(conninfo), **kwargs})
-    return f"pool={pool.name}"
-
-
-def _lend_error(error: Exception, timeout: float) -> Unavailable:
-    if isinstance(error, PoolClosed):
-        return Refused("the pool is not open; open it before using the store")
-    return exhausted(timeout)
-
-
-class PoolSource(Source):
-    def __init__(self, description: str, size: int, pool: Callable[[], ConnectionPool[Any]]):
-        super().__init__(description)
-        self.size = size
-        self.pool = pool
-
-    def run(self, work: Work[T], asked_at: float | None = None) -> T:
+class SyncPoolSource(Source):
+    def run(self, work: Work[T]) -> T:
         self.check_process()
-        pool = self.pool()
         try:
-            connection = self.lend(pool, (asked_at or monotonic()) + work.timeout)
-        except (PoolTimeout, PoolClosed, TooManyRequests) as error:
-            raise _lend_error(error, work.timeout) from None
-        try:
-            return wait(converse(connection, work), connection.pgconn.socket, TICK)
+            if lane := self._lanes.enter(work):
+                return lane.in_turn(self._run, work)
+            return self._run(work)
         finally:
-            self.give_back(pool, connection)
-
-    def lend(self, pool: ConnectionPool[Any], deadline: float) -> psycopg.Connection[Any]:
-        connection: psycopg.Connection[Any] = pool.getconn(deadline - monotonic())
-        return connection
-
-    def give_back(self, pool: ConnectionPool[Any], connection: psycopg.Connection[Any]) -> None:
-        try:
-            if is_active(connection):
-                settle(connection)
-        finally:
-            pool.putconn(connection)
-
-
-class AsyncPoolSource(Source):
-    def __init__(self, pool: AsyncConnectionPool[Any]) -> None:
-        super().__init__(_describe_pool(pool))
-        self.size = pool.max_size
-        self._pool = pool
+            self._lanes.leave(work)
 
     async def arun(self, work: Work[T]) -> T:
         self.check_process()
         try:
-            connection = await self._pool.getconn(work.timeout)
-        except (PoolTimeout, PoolClosed, TooManyRequests) as error:
-            raise _lend_error(error, work.timeout) from None
-        try:
-            return await wait_async(converse(connection, work), connection.pgconn.socket, TICK)
+            if lane := self._lanes.enter(work):
+                return await in_thread(lane.thread, partial(lane.in_turn, self._run), work)
+            return await self._arun(work)
         finally:
+            self._lanes.leave(work)
+
+    def _run(self, work: Work[T]) -> T:
+        raise NotImplementedError
+
+    async def _arun(self, work: Work[T]) -> T:
+        return await in_thread(self._threads, self._run, work)
+
+
+def _facts_of(pool: ConnectionPool[Any] | AsyncConnectionPool[Any]) -> tuple[str, int, bool]:
+    description, conninfo, kwargs = f"pool={pool.name}", pool.conninfo, pool.kwargs or {}
+    if isinstance(conninfo, str) and isinstance(kwargs, dict):
+        with suppress(psycopg.Error):
+            description = describe({**conninfo_to_dict(conninfo), **kwargs})
+    return description, pool.max_size or _THREADS_FOR_UNBOUNDED_POOL, not pool.closed
+
+
+class PoolSource(SyncPoolSource):
+    def __init__(self, pool: ConnectionPool[Any]) -> None:
+        super().__init__(*_facts_of(pool))
+        self._pool = pool
+
+    def _run(self, work: Work[T]) -> T:
+        try:
+            connection = self._pool.getconn(work.patience())
+        except psycopg.Error as error:
+            failure = no_connection(error, work)
+        else:
             try:
-                if is_active(connection):
-                    await asettle(connection)
+                return drive(connection, work)
+            finally:
+                self._pool.putconn(connection)
+        raise failure
+
+
+class AsyncPoolSource(Source):
+    def __init__(self, pool: AsyncConnectionPool[Any]) -> None:
+        super().__init__(*_facts_of(pool))
+        self._pool = pool
+        # With one loop and no sync caller, a semaphore is all that a lane needs to be.
+        self._writers: WeakValueDictionary[object, asyncio.Semaphore] = WeakValueDictionary()
+
+    async def arun(self, work: Work[T]) -> T:
+        self.check_process()
+        if work.key is None:
+            return await self._arun(work)
+        writers = self._writers.setdefault(work.key, asyncio.Semaphore(_WRITERS_PER_CONVERSATION))
+        await acquire(writers, work, held_up)
+        try:
+            return await self._arun(work)
+        finally:
+            writers.release()
+
+    async def _arun(self, work: Work[T]) -> T:
+        try:
+            connection = await self._pool.getconn(work.patience())
+        except psycopg.Error as error:
+            failure = no_connection(error, work)
+        else:
+            try:
+                return await adrive(connection, work)
             finally:
                 await self._pool.putconn(connection)
+        raise failure
 
 
 class _BorrowedSource(Source):
     reconnects = False
 
     def __init__(self, connection: AnyConnection) -> None:
-        socket_of(connection)
-        super().__init__(describe(connection.info.get_parameters()))
-        self._pgconn = connection.pgconn
+        self._connection = connection
+        self._check_open()
+        super().__init__(describe(connection.info.get_parameters()), 1)
 
     def in_callers_transaction(self) -> bool:
-        return is_in_transaction(self._pgconn)
+        return is_in_transaction(self._connection.pgconn)
+
+    def _check_open(self) -> None:
+        if self._connection.closed:
+            raise Refused("the connection is closed; give the store a pool, which can reconnect")
 
 
 class ConnectionSource(_BorrowedSource):
-    def __init__(self, connection: psycopg.Connection[Any]) -> None:
-        super().__init__(connection)
-        self._connection = connection
+    _connection: psycopg.Connection[Any]
 
-    def run(self, work: Work[T], asked_at: float | None = None) -> T:
+    def run(self, work: Work[T]) -> T:
         self.check_process()
-        connection = self._connection
-        if not connection.lock.acquire(timeout=work.timeout):
-            raise exhausted(work.timeout)
+        lock = self._connection.lock
+        if not (patience := work.patience()) or not lock.acquire(timeout=patience):
+            raise exhausted(work)
         try:
-            return wait(converse(connection, work, borrowed=True), socket_of(connection), TICK)
+            self._check_open()
+            return drive(self._connection, work, borrowed=True)
         finally:
-            try:
-                if is_active(connection):
-                    settle(connection)
-            finally:
-                connection.lock.release()
+            lock.release()
+
+    async def arun(self, work: Work[T]) -> T:
+        self.check_process()
+        return await in_thread(self._threads, self.run, work)
 
 
 class AsyncConnectionSource(_BorrowedSource):
-    def __init__(self, connection: psycopg.AsyncConnection[Any]) -> None:
-        super().__init__(connection)
-        self._connection = connection
+    _connection: psycopg.AsyncConnection[Any]
 
     async def arun(self, work: Work[T]) -> T:
-        # Cancelling the caller must not leave its connection halfway through our work.
-        task = asyncio.ensure_future(self._converse(work))
-        task.add_done_callback(lambda done: done.cancelled() or done.exception())
-        return await asyncio.shield(task)
-
-    async def _converse(self, work: Work[T]) -> T:
         self.check_process()
-        connection = self._connection
-        async with connection.lock:
-            try:
-                steps = converse(connection, work, borrowed=True)
-                return await wait_async(steps, socket_of(connection), TICK)
-            finally:
-                if is_active(connection):
-                    await asettle(connection)
+        lock = self._connection.lock
+        await acquire(lock, work)
+        try:
+            self._check_open()
+            return await adrive(self._connection, work, borrowed=True)
+        finally:
+            lock.release()
 
 
 def borrow(source: object) -> Source | None:
     """A source on the caller's pool or connection, if that is what `source` is."""
     if isinstance(source, ConnectionPool):
-        return PoolSource(_describe_pool(source), source.max_size, lambda: source)
+        return PoolSource(source)
     if isinstance(source, AsyncConnectionPool):
         return AsyncPoolSource(source)
     if isinstance(source, psycopg.Connection):

@@ -4,8 +4,7 @@ The generators here yield whenever the socket is not ready, so the same code, an
 connection, serves a thread and any event loop.
 """
 
-from collections.abc import Callable, Generator
-from contextlib import suppress
+from collections.abc import Generator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from time import monotonic
@@ -20,16 +19,19 @@ from psycopg.waiting import Ready, Wait
 
 from chatkeep._db.rows import Rows, dump
 from chatkeep._db.tables import Tables
-from chatkeep.errors import ChatkeepError, DatabaseError, InvalidInput, Unavailable
+from chatkeep.errors import DatabaseError, InvalidInput, Unavailable
 
 T = TypeVar("T")
 AnyConnection: TypeAlias = psycopg.Connection[Any] | psycopg.AsyncConnection[Any]
 
 # An operation yields a statement's SQL followed by its parameters, and is sent the result.
+# The first parameter of a write's first statement is the conversation that it locks.
 Op: TypeAlias = Generator[tuple[Any, ...], Rows, T]
 
 _NOT_PREPARED, _ALREADY_PREPARED = "26000", "42P05"
 _MISSES_BEFORE_UNPREPARED: Final = 20
+_SAVEPOINT: Final = "SAVEPOINT chatkeep"
+_ABANDONED: Final = "the call was cancelled"
 _IDLE: Final = int(TransactionStatus.IDLE)
 _FATAL: Final = int(ExecStatus.FATAL_ERROR)
 
@@ -47,10 +49,30 @@ class Mode(Enum):
 
 @dataclass(slots=True)
 class Work(Generic[T]):
-    start: Callable[[], Op[T]]
+    """One try at an operation, which has yielded its first `request`."""
+
+    op: Op[T]
+    request: tuple[Any, ...]
     mode: Mode
     tables: Tables
     timeout: float
+    # The conversation whose lock it may have to wait for.
+    key: object
+    asked_at: float
+    # Set from another thread, once nobody waits for the result.
+    abandoned: bool = False
+    # How far it has got, for whoever cleans up after it.
+    begun: bool = False
+    undo: str = ""
+    may_cancel: bool = True
+
+    def patience(self) -> float:
+        """How much longer it may wait for a connection."""
+        return max(self.asked_at + self.timeout - monotonic(), 0)
+
+
+class Refused(Unavailable):
+    """A failure that trying again will not mend."""
 
 
 class ConnectionLost(Unavailable):
@@ -81,36 +103,30 @@ def converse(connection: AnyConnection, work: Work[T], borrowed: bool = False) -
     timeout = float("inf") if work.mode is Mode.SETUP else work.timeout
     # A prepared statement may be missing behind a pooler, which would abort a transaction.
     cache = None if begin else prepared
+    work.begun = True
+    if work.abandoned:
+        raise Refused(_ABANDONED)
+    # Cancelling a SAVEPOINT or its RELEASE would abort the caller's transaction.
+    nested = begin == _SAVEPOINT
+    if begin:
+        work.undo, work.may_cancel = rollback, not nested
+        yield from send_script(pgconn, begin, work, timeout)
+        work.may_cancel = True
+    op, request = work.op, work.request
     try:
-        try:
-            if begin:
-                yield from _script(pgconn, begin, timeout)
-            op = work.start()
-            try:
-                request = next(op)
-                while True:
-                    result = yield from _execute(pgconn, cache, work.tables, request, timeout)
-                    request = op.send(Rows(result))
-            except StopIteration as stop:
-                outcome: T = stop.value
-            if commit:
-                yield from _script(pgconn, commit, timeout)
-            return outcome
-        except Exception:
-            if begin and is_in_transaction(pgconn):
-                with suppress(ChatkeepError, psycopg.Error):
-                    yield from _script(pgconn, rollback, timeout)
-            raise
-    except psycopg.OperationalError as error:
-        raise ConnectionLost(f"the connection to PostgreSQL was lost: {one_line(error)}") from None
+        while True:
+            request = op.send(Rows((yield from _execute(pgconn, cache, work, request, timeout))))
+    except StopIteration as stop:
+        outcome: T = stop.value
+    if nested:
+        work.undo, work.may_cancel = "", False
+    if commit:
+        yield from send_script(pgconn, commit, work, timeout)
+    return outcome
 
 
 def is_in_transaction(pgconn: PGconn) -> bool:
     return pgconn.transaction_status in (TransactionStatus.INTRANS, TransactionStatus.INERROR)
-
-
-def one_line(error: BaseException) -> str:
-    return " ".join(str(error).split())
 
 
 def _check_encoding(pgconn: PGconn) -> None:
@@ -128,8 +144,8 @@ def _brackets(connection: AnyConnection, work: Work[Any], borrowed: bool) -> tup
         if connection.pgconn.transaction_status == TransactionStatus.INERROR:
             raise DatabaseError("the caller's transaction has failed; roll it back", "25P02")
         if connection.pgconn.transaction_status != _IDLE:
-            release = "RELEASE SAVEPOINT chatkeep"
-            return "SAVEPOINT chatkeep", release, f"ROLLBACK TO SAVEPOINT chatkeep; {release}"
+            release = f"RELEASE {_SAVEPOINT}"
+            return _SAVEPOINT, release, f"ROLLBACK TO {_SAVEPOINT}; {release}"
         if not connection.autocommit and work.mode in (Mode.WRITE, Mode.TRANSACTION):
             return _callers_begin(connection), "", "ROLLBACK"
     if work.mode is Mode.READ or work.mode is Mode.WRITE:
@@ -150,38 +166,40 @@ def _callers_begin(connection: AnyConnection) -> str:
         words.append(f"ISOLATION LEVEL {connection.isolation_level.name.replace('_', ' ')}")
     if connection.read_only is not None:
         words.append("READ ONLY" if connection.read_only else "READ WRITE")
+    if connection.deferrable is not None:
+        words.append("DEFERRABLE" if connection.deferrable else "NOT DEFERRABLE")
     return " ".join(words)
 
 
-def _script(pgconn: PGconn, sql: str, timeout: float) -> PQGen[PGresult]:
+def send_script(pgconn: PGconn, sql: str, work: Work[Any], timeout: float) -> PQGen[PGresult]:
     pgconn.send_query(sql.encode())
-    return (yield from reply(pgconn, timeout))
+    return (yield from _reply(pgconn, work, timeout))
 
 
 def _execute(
     pgconn: PGconn,
     prepared: _Prepared | None,
-    tables: Tables,
+    work: Work[Any],
     request: tuple[Any, ...],
     timeout: float,
 ) -> PQGen[PGresult]:
     if isinstance(request[0], Script):
-        return (yield from _script(pgconn, tables.render(request[0]), timeout))
-    sql, name = tables.statement(request[0])
+        return (yield from send_script(pgconn, work.tables.render(request[0]), work, timeout))
+    sql, name = work.tables.statement(request[0])
     values = [dump(value) for value in request[1:]]
     binary = [1] * len(values)
     if prepared is not None and prepared.misses < _MISSES_BEFORE_UNPREPARED:
         if name not in prepared.names:
             pgconn.send_prepare(name, sql)
             try:
-                yield from reply(pgconn, timeout)
+                yield from _reply(pgconn, work, timeout)
             except DatabaseError as error:
                 if error.sqlstate != _ALREADY_PREPARED:
                     raise
             prepared.names.add(name)
         pgconn.send_query_prepared(name, values, binary, 1)
         try:
-            result = yield from reply(pgconn, timeout)
+            result = yield from _reply(pgconn, work, timeout)
         except DatabaseError as error:
             if error.sqlstate != _NOT_PREPARED:
                 raise
@@ -191,41 +209,45 @@ def _execute(
             prepared.misses = 0
             return result
     pgconn.send_query_params(sql, values, None, binary, 1)
-    return (yield from reply(pgconn, timeout))
+    return (yield from _reply(pgconn, work, timeout))
 
 
-def reply(pgconn: PGconn, timeout: float) -> PQGen[PGresult]:
-    """Finish sending, and return the last result once the server is ready for more."""
+def drain(pgconn: PGconn, work: Work[Any], timeout: float) -> PQGen[PGresult | None]:
+    """Finish sending. Once the server is ready for more, return its error or its last result."""
     while pgconn.flush():
-        if (yield from _ready(Wait.RW, timeout)) & Ready.R:
+        if (yield from _ready(Wait.RW, work, timeout)) & Ready.R:
             pgconn.consume_input()
-    last = failure = None
+    last = None
     while True:
         while pgconn.is_busy():
-            yield from _ready(Wait.R, timeout)
+            yield from _ready(Wait.R, work, timeout)
             pgconn.consume_input()
-        result = pgconn.get_result()
-        if result is None:
-            break
-        last = result
-        if failure is None and result.status == _FATAL:
-            failure = result
-    if failure is not None:
-        code = failure.error_field(DiagnosticField.SQLSTATE)
+        if (result := pgconn.get_result()) is None:
+            return last
+        if last is None or last.status != _FATAL:
+            last = result
+
+
+def _reply(pgconn: PGconn, work: Work[Any], timeout: float) -> PQGen[PGresult]:
+    result = yield from drain(pgconn, work, timeout)
+    if result is None:
+        raise psycopg.OperationalError("no result")
+    if result.status == _FATAL:
+        code = result.error_field(DiagnosticField.SQLSTATE)
         # Not the detail, which may quote a row.
-        text = failure.error_field(DiagnosticField.MESSAGE_PRIMARY) or failure.error_message
+        text = result.error_field(DiagnosticField.MESSAGE_PRIMARY) or result.error_message
         cause = text.decode(errors="replace").strip()
         if code is None or pgconn.transaction_status == TransactionStatus.UNKNOWN:
             raise psycopg.OperationalError(cause)
         raise DatabaseError(f"PostgreSQL refused a statement: {cause}", code.decode())
-    if last is None:
-        raise psycopg.OperationalError("no result")
-    return last
+    return result
 
 
-def _ready(state: Wait, timeout: float) -> PQGen[int]:
+def _ready(state: Wait, work: Work[Any], timeout: float) -> PQGen[int]:
     since = monotonic()
     while not (ready := (yield state)):
+        if work.abandoned:
+            raise Refused(_ABANDONED)
         if monotonic() - since > timeout:
             raise NoAnswer(
                 f"PostgreSQL did not answer for {timeout:g} s; "
