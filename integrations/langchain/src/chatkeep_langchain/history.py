@@ -23,6 +23,7 @@ class ChatkeepHistory(BaseChatMessageHistory):
         overflow: OverflowHandler | None = None,
         pin_system: bool = True,
     ) -> None:
+        self.store = store
         self.chat = store.conversation(session_id, user_id, overflow)
         self.pin_system = pin_system
         self._serves_one_turn = False
@@ -111,6 +112,10 @@ class ChatkeepHistory(BaseChatMessageHistory):
     set_messages, aset_messages = twins(_set_messages)
     clear, aclear = twins(_clear)
     is_full, ais_full = twins(_is_full)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        chat = self.chat
+        return type(self), (self.store, chat.id, chat.user_id, chat.overflow, self.pin_system)
 
     def __repr__(self) -> str:
         return f"ChatkeepHistory({self.chat!r})"

@@ -113,7 +113,9 @@ class Referrer:
             # A model's fields are validated when it is loaded, so references travel beside it.
             fields = _rebuild(value.__dict__, self.refer)
             moved = {key: new for key, new in fields.items() if new is not value.__dict__[key]}
-            emptied: dict[str, Any] = {key: [] if isinstance(getattr(value, key), list) else None for key in moved}
+            emptied: dict[str, Any] = {
+                key: [] if isinstance(getattr(value, key), list) else None for key in moved
+            }
             return {_MODEL: [value.model_copy(update=emptied), moved]} if moved else value
         return _rebuild(value, self.refer)
 
