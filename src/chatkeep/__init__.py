@@ -1,6 +1,7 @@
 """AI chat memory on PostgreSQL."""
 
 from chatkeep._checks import UNSET, Id, Unset, UserId
+from chatkeep._transfer.reports import Finding, Problem, Report
 from chatkeep.conversation import Conversation
 from chatkeep.errors import (
     AlreadyClaimed,
@@ -45,6 +46,7 @@ __all__ = [
     "CorruptMessage",
     "DatabaseError",
     "Erased",
+    "Finding",
     "Id",
     "InvalidInput",
     "Message",
@@ -52,6 +54,8 @@ __all__ = [
     "OverflowHandler",
     "Page",
     "Part",
+    "Problem",
+    "Report",
     "Revision",
     "SchemaError",
     "SearchHit",

@@ -18,7 +18,9 @@ from chatkeep._db.sources import borrow
 from chatkeep._db.tables import DEFAULT_TABLE, Tables
 from chatkeep._ops import approvals, info, prune, retention
 from chatkeep._ops import search as search_ops
-from chatkeep._ops.handle import Catalog
+from chatkeep._transfer import databases, files
+from chatkeep._transfer import doctor as doctor_ops
+from chatkeep._transfer import export as export_ops
 from chatkeep.conversation import Conversation
 from chatkeep.errors import InvalidInput, Unavailable
 from chatkeep.overflow import OverflowHandler
@@ -35,7 +37,7 @@ Source: TypeAlias = (
 _open_stores: Final[weakref.WeakValueDictionary[str, "Store"]] = weakref.WeakValueDictionary()
 
 
-class Store(Catalog):
+class Store(databases.Addressed):
     """Chat memory in one PostgreSQL database. Making a store does no I/O.
 
     `timeout` bounds each wait for a connection or a reply, and `retry_for` is how long a call
@@ -81,7 +83,7 @@ class Store(Catalog):
                     "the source must be a URL, a libpq string, or a psycopg 3 pool or connection, "
                     f"not a {type(source).__name__}"
                 )
-            keywords = parse_conninfo(source or "", settings)
+            keywords = self._keywords = parse_conninfo(source or "", settings)
             connections = OwnPool(keywords, check_count(pool_size, "pool_size"), timeout)
         elif any(value is not None for value in settings.values()):
             raise InvalidInput("a pool or connection cannot be given together with host= and such")
@@ -150,6 +152,10 @@ class Store(Catalog):
     purge, apurge = twins(retention.purge)
     prune_checkpoints, aprune_checkpoints = twins(prune.prune_checkpoints)
     delete_runs, adelete_runs = twins(prune.delete_runs)
+    export, aexport = twins(export_ops.export)
+    import_file, aimport_file = twins(files.import_file)
+    import_from, aimport_from = twins(databases.import_from)
+    doctor, adoctor = twins(doctor_ops.doctor)
 
     def close(self) -> None:
         """Close what the store opened. A caller's pool or connection stays open."""

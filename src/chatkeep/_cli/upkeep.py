@@ -1,0 +1,47 @@
+"""Commands that set up a database and check it."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import Option
+
+from chatkeep._cli.options import Json, Names, Target
+from chatkeep._cli.terminal import in_options, print_json, showing_progress
+from chatkeep._db.schema import VERSION, script
+from chatkeep._db.tables import Tables
+
+
+def schema(
+    names: Names,
+    role: Annotated[str | None, Option(help="Add the grants that this role needs.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Print the SQL that provisions a database, without connecting to one."""
+    sql = script(Tables(**asdict(names)), role)
+    if as_json:
+        print_json({"version": VERSION, "sql": sql})
+    else:
+        print(sql, end="")
+
+
+def migrate(
+    target: Target,
+    distributed: Annotated[bool, Option("--distributed", help="Spread them over Citus.")] = False,
+) -> None:
+    """Create, adopt or upgrade the tables."""
+    with target.open(create=True) as store:
+        store.migrate(distributed=distributed)
+    print(f"The tables are at version {VERSION}.")
+
+
+def doctor(target: Target, as_json: Json = False) -> int:
+    """Check the connection, table names, schema version, rights and every stored row."""
+    with target.open() as store, showing_progress("Checked") as progress:
+        findings = store.doctor(progress=progress)
+    is_well = all(finding.ok for finding in findings)
+    if as_json:
+        print_json({"ok": is_well, "findings": list(map(asdict, findings))})
+    else:
+        for found in findings:
+            print(f"{'ok' if found.ok else 'FAIL':<6}{found.check:<12}{in_options(found.detail)}")
+    return int(not is_well)

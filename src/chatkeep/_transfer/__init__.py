@@ -1,0 +1,1 @@
+"""Import, export and the health check: the calls that go through a whole store."""

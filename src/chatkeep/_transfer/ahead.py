@@ -1,0 +1,48 @@
+"""Reading a source on a thread, so that it overlaps the writing and blocks no event loop."""
+
+import asyncio
+from collections.abc import Generator
+from concurrent.futures import Future
+from threading import Thread
+from typing import Generic, Self, TypeVar
+
+from chatkeep.plans import Plan
+
+T = TypeVar("T")
+
+
+class ReadAhead(Generic[T]):
+    """Keeps one item ahead of its caller."""
+
+    def __init__(self, items: Generator[T, None, None]) -> None:
+        self._items = items
+        self._coming = self._ask()
+
+    def _ask(self) -> Future[T | None]:
+        coming: Future[T | None] = Future()
+        coming.set_running_or_notify_cancel()
+
+        def fetch() -> None:
+            try:
+                item = next(self._items, None)
+            except BaseException as error:
+                coming.set_exception(error)
+            else:
+                coming.set_result(item)
+
+        # A daemon, so that an interrupted program need not wait for its source.
+        Thread(target=fetch, name="chatkeep-import", daemon=True).start()
+        return coming
+
+    def next(self) -> Plan[T | None]:
+        """The next item, or None at the end."""
+        item: T | None = yield Future.result, asyncio.wrap_future, (self._coming,)
+        if item is not None:
+            self._coming = self._ask()
+        return item
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._coming.add_done_callback(lambda _: self._items.close())

@@ -1,0 +1,53 @@
+"""Importing from another store's database."""
+
+from typing import Any, Final
+
+from chatkeep._checks import Id, check_id, check_text
+from chatkeep._db.conninfo import parse_conninfo
+from chatkeep._ops.handle import Catalog
+from chatkeep._transfer.load import load
+from chatkeep._transfer.peers import PEERS, read_peer
+from chatkeep._transfer.reports import Progress, Report
+from chatkeep._transfer.threads import load_threads
+from chatkeep.errors import InvalidInput
+from chatkeep.plans import Plan
+
+KINDS: Final = (*PEERS, "langgraph")
+
+
+class Addressed(Catalog):
+    """A store that can open one more connection, unless it is on the caller's."""
+
+    _keywords: dict[str, Any] | None = None
+
+
+def import_from(
+    store: Addressed,
+    kind: str,
+    *,
+    source_url: str | None = None,
+    source_table: str | None = None,
+    user_id: Id | None = None,
+    dry_run: bool = False,
+    progress: Progress | None = None,
+) -> Plan[Report]:
+    """Import another store's tables, from `source_url` or else from this store's own database.
+
+    `kind` is langchain-postgres, llamaindex-chatstore, llamaindex-memory or langgraph.
+    `user_id` becomes the owner of every conversation. It is safe to run again.
+    """
+    if kind not in KINDS:
+        raise InvalidInput(f"the kind of source must be one of {', '.join(KINDS)}, not {kind!r}")
+    owner = None if user_id is None else check_id(user_id, "user_id")
+    table = None if source_table is None else check_text(source_table, "source_table")
+    db, target = store._db, store._keywords
+    source = target if source_url is None else parse_conninfo(source_url, {})
+    if source is not None and kind in PEERS:
+        drafts = read_peer(PEERS[kind], source, db.timeout, table, owner)
+        return (yield from load(db, drafts, dry_run, progress))
+    if source is None or target is None:
+        raise InvalidInput(
+            "this import opens a connection of its own; build the store from a URL"
+            + (", or pass source_url=" if kind in PEERS else "")
+        )
+    return (yield from load_threads(db, source, target, table, owner, dry_run, progress))

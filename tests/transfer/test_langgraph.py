@@ -1,0 +1,145 @@
+"""Threads that the stock saver wrote carry on under ours."""
+
+import io
+import operator
+import sys
+from dataclasses import dataclass
+from typing import Annotated, Any, TypedDict
+
+import psycopg
+import pytest
+from langchain_core.messages import AIMessage, HumanMessage
+from langgraph.channels.delta import DeltaChannel
+from langgraph.checkpoint.postgres import PostgresSaver
+from langgraph.graph import START, StateGraph, add_messages
+from langgraph.types import Command, interrupt
+
+from chatkeep import Message, Store
+from chatkeep_langchain import ChatkeepSaver
+from tests.conftest import CITUS
+
+CONFIG = {"configurable": {"thread_id": "t"}}
+
+
+@dataclass
+class Order:
+    number: int
+
+
+def add_batches(messages, writes):
+    for write in writes:
+        messages = add_messages(messages, write)
+    return messages
+
+
+class Plain(TypedDict):
+    messages: Annotated[list, add_messages]
+    visits: Annotated[int, operator.add]
+    order: Any
+
+
+class Delta(TypedDict):
+    messages: Annotated[list, DeltaChannel(add_batches, snapshot_frequency=5)]
+    visits: Annotated[int, operator.add]
+    order: Any
+
+
+def build(state, saver):
+    def reply(values):
+        count = len(values["messages"])
+        return {"messages": [AIMessage(f"reply {count}", id=f"a{count}")], "visits": 1}
+
+    def ask(values):
+        return {"order": Order(interrupt("which order?"))} if values["visits"] == 4 else {}
+
+    class Inner(TypedDict):
+        order: Any
+        visits: int
+
+    class Answer(TypedDict):
+        order: Any
+
+    inner = StateGraph(Inner, output_schema=Answer).add_node(ask).add_edge(START, "ask").compile()
+    graph = StateGraph(state).add_node(reply).add_node("inner", inner)
+    return graph.add_edge(START, "reply").add_edge("reply", "inner").compile(saver)
+
+
+def chat(graph, turns, config=CONFIG):
+    for n in turns:
+        graph.invoke(
+            {"messages": [HumanMessage(f"turn {n}", id=f"h{n}")], "order": Order(n)}, config
+        )
+
+
+@pytest.fixture
+def stock(url):
+    with psycopg.connect(url, autocommit=True) as connection:
+        saver = PostgresSaver(connection)
+        saver.setup()
+        yield saver
+
+
+@pytest.fixture
+def store(url):
+    with Store(url, checkpoint_table_name="pauses") as store:
+        store.migrate(distributed=CITUS)
+        yield store
+
+
+@pytest.mark.parametrize("state", [Plain, Delta])
+def test_a_paused_thread_carries_on(stock, store, other, state, monkeypatch):
+    theirs = build(state, stock)
+    chat(theirs, range(4))
+    with monkeypatch.context() as without_the_app:
+        without_the_app.delattr(sys.modules[__name__], "Order")
+        planned = store.import_from("langgraph", dry_run=True)
+        assert store.conversation_ids() == []
+        report = store.import_from("langgraph", user_id="ann")
+    assert (report.conversations, report.messages, report.problems) == (1, 8, [])
+    assert planned == report
+    texts = [message.text for message in theirs.get_state(CONFIG).values["messages"]]
+    assert [message.text for message in store.conversation("t", "ann").messages()] == texts
+    store.export(out := io.BytesIO(), all_users=True)
+    assert other.import_file(io.BytesIO(out.getvalue())) == report
+
+    def carry_on(graph):
+        paused = graph.get_state(CONFIG)
+        resumed = graph.invoke(Command(resume=99), CONFIG)
+        chat(graph, range(4, 7))
+        return paused.values, paused.interrupts, resumed, graph.get_state(CONFIG).values
+
+    ours = [carry_on(build(state, ChatkeepSaver(target))) for target in (store, other)]
+    store.prune_checkpoints()
+    assert store.import_from("langgraph", user_id="ann").already_there == 1
+    assert ours == [carry_on(theirs)] * 2
+    assert ours[0][2]["order"] == Order(99)
+    assert store.conversation("t").info().message_count == 14
+    assert "has changed since" in store.import_from("langgraph").problems[0].cause
+
+
+def test_a_taken_id_and_a_bad_thread_cost_only_themselves(stock, store, sql, bouncer_url):
+    for key in ("bad", "good", "taken"):
+        chat(build(Plain, stock), [0], {"configurable": {"thread_id": key}})
+    sql("UPDATE checkpoint_blobs SET type = 'unheard of' WHERE thread_id = 'bad'")
+    store.conversation("taken").add(Message("user", "mine"))
+    with Store(bouncer_url, checkpoint_table_name="pauses") as pooled:
+        report = pooled.import_from("langgraph")
+    assert [problem.place for problem in report.problems] == ["thread 'bad'", "thread 'taken'"]
+    assert store.list_conversations().ids == ["taken", "good"]
+    assert store.conversation("taken").messages() == [Message("user", "mine")]
+
+
+def test_a_thread_that_fails_halfway_leaves_nothing(stock, store, monkeypatch):
+    chat(build(Plain, stock), range(4))
+    with monkeypatch.context() as broken:
+        broken.setattr(ChatkeepSaver, "put_writes", None)
+        assert store.import_from("langgraph").problem_count == 1
+    assert store.conversation("t").info() is None
+    assert store.import_from("langgraph").conversations == 1
+
+
+def test_the_missing_package_is_named(store, monkeypatch):
+    monkeypatch.delitem(sys.modules, "chatkeep_langchain.stock_threads", raising=False)
+    monkeypatch.setitem(sys.modules, "langgraph.checkpoint.postgres", None)
+    with pytest.raises(ImportError, match="langgraph-checkpoint-postgres"):
+        store.import_from("langgraph")
