@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from io import IOBase
 from pathlib import Path
-from typing import Any, Final, NamedTuple, TypeAlias
+from typing import Any, Final, NamedTuple, TypeAlias, TypeVar
 
 from llama_index.core.base.llms import types
 from llama_index.core.utils import resolve_binary
@@ -19,6 +19,7 @@ from chatkeep import InvalidInput, Part, ToolCall
 from chatkeep.message import parse_arguments
 
 Fields: TypeAlias = dict[str, Any]
+Model = TypeVar("Model", bound=BaseModel)
 
 
 class _Media(NamedTuple):
@@ -52,9 +53,8 @@ _DEFAULTS: Final = {
     }
     for block_type, cls in _CLASSES.items()
 }
-_FIELD_NAMES: Final = {
-    cls: set(cls.model_fields) for cls in (*_CLASSES.values(), types.ChatMessage)
-}
+_FIELD_NAMES: Final = {cls: set(cls.model_fields) for cls in _CLASSES.values()}
+_FIELD_NAMES[types.ChatMessage] = set(types.ChatMessage.model_fields)
 
 _new: Final = object.__new__
 _set_fields, _set_names, _set_extra, _set_private = (
@@ -68,7 +68,7 @@ _set_fields, _set_names, _set_extra, _set_private = (
 )
 
 
-def build(cls: type[BaseModel], fields: Fields) -> Any:
+def build(cls: type[Model], fields: Fields) -> Model:
     """A model made as unpickling makes it. Its validators would open paths and URLs."""
     model = _new(cls)
     _set_fields(model, fields)
@@ -146,7 +146,7 @@ def put_together(layout: Fields, content: Iterator[Any], calls: Iterator[ToolCal
     """The block that `take_apart` was given."""
     block_type = layout["block_type"]
     defaults = _DEFAULTS[block_type]
-    fields = defaults | layout
+    fields: Fields = defaults | layout
     if block_type == "text":
         fields["text"] = next(content)["text"]
     elif block_type == "tool_call":

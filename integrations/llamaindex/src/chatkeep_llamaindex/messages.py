@@ -105,7 +105,6 @@ def _usual_extras(stored: Message) -> Fields:
 
 def from_core(stored: Message) -> ChatMessage:
     content, role = stored.content, stored.role
-    message: ChatMessage
     if (
         type(content) is str
         and not (stored.native or stored.tool_calls or stored.metadata or stored.source_role)
@@ -123,8 +122,7 @@ def from_core(stored: Message) -> ChatMessage:
                 f"({type(error).__name__}); mend it, or erase it with chat.remove(id)",
                 stored.id,
             ) from None
-    message = build(ChatMessage, fields)
-    return message
+    return build(ChatMessage, fields)
 
 
 def _read_fields(stored: Message) -> Fields:

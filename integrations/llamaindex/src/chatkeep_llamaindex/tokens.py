@@ -1,0 +1,87 @@
+"""A token limit in LlamaIndex's terms, which tokenises no more than it has to."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from chatkeep import Backlog, Compaction, Message, OverflowHandler
+from chatkeep.turns import preamble_length
+from chatkeep_llamaindex.messages import from_core
+
+
+@dataclass(slots=True)
+class TokenLimit:
+    """An overflow handler that acts when `handler` does, and also past `limit` tokens."""
+
+    limit: int
+    tokenize: Callable[[str], list[Any]]
+    handler: OverflowHandler | None = None
+    # The least that goes at once, so that the next turn does not flush again.
+    flush_size: int = 0
+    # By block type.
+    media_tokens: Mapping[str, int] = field(default_factory=dict)
+    counts_preamble: bool = True
+    _counted: dict[str, int] = field(default_factory=dict)
+
+    def plan(self, backlog: Backlog) -> Compaction | None:
+        asked = self.handler.plan(backlog) if self.handler else None
+        excess = self._excess(backlog, self.flush_size)
+        if not excess:
+            return asked
+        if asked:
+            return replace(asked, count=max(asked.count, excess))
+        # What goes for the sake of tokens is summarised too, if the handler summarises.
+        forced = self.handler.plan(replace(backlog, forced=True)) if self.handler else None
+        return replace(forced, count=excess) if forced else Compaction(excess)
+
+    def newest(self, messages: list[Message]) -> list[Message]:
+        """The leading system messages, and the newest whole turns that fit."""
+        lead = preamble_length(messages)
+        excess = self._excess(Backlog(messages[:lead], messages[lead:], 0), 0)
+        return messages[:lead] + messages[lead + excess :]
+
+    def _excess(self, backlog: Backlog, flush_size: int) -> int:
+        if not self.counts_preamble:
+            backlog = replace(backlog, preamble=())
+        messages = [*backlog.preamble, *backlog.messages]
+        if self._fits(messages):
+            return 0
+        total = sum(map(self._count, messages)) if flush_size else self.limit
+        return backlog.excess(None, min(self.limit, total - flush_size), self._count)
+
+    def _fits(self, messages: Sequence[Message]) -> bool:
+        room = self.limit - sum(map(self._count_media, messages))
+        texts = list(map(_text, messages))
+        # tiktoken never makes more tokens than bytes. Others may, so their text is all counted.
+        sizes = [len(text.encode(errors="surrogatepass")) for text in texts]
+        uncounted = sum(sizes) if _is_tiktoken(self.tokenize) else float("inf")
+        for text, size in zip(texts, sizes, strict=True):
+            if uncounted <= room or room < 0:
+                break
+            room -= self._count_text(text)
+            uncounted -= size
+        return room >= 0
+
+    def _count(self, message: Message) -> int:
+        return self._count_text(_text(message)) + self._count_media(message)
+
+    def _count_text(self, text: str) -> int:
+        if text not in self._counted:
+            self._counted[text] = len(self.tokenize(text))
+        return self._counted[text]
+
+    def _count_media(self, message: Message) -> int:
+        if not message.native and not isinstance(message.content, list):
+            return 0
+        return sum(self.media_tokens.get(b.block_type, 0) for b in from_core(message).blocks)
+
+
+def _text(message: Message) -> str:
+    if not message.tool_calls:
+        return message.text
+    return message.text + "".join(f"{call.name}{call.arguments}" for call in message.tool_calls)
+
+
+def _is_tiktoken(tokenize: object) -> bool:
+    encoding = getattr(getattr(tokenize, "func", tokenize), "__self__", None)
+    return type(encoding).__module__ == "tiktoken.core"
