@@ -14,7 +14,14 @@ from chatkeep.message import Message, ToolCall
 
 _ESCAPED: Final = "$escaped"
 _JSON_NAMES: Final = Message.__struct_encode_fields__
-_BAD_DATA: Final = (ValueError, TypeError, ArithmeticError, AttributeError, RecursionError)
+BAD_DATA: Final = (
+    msgspec.DecodeError,
+    ValueError,
+    TypeError,
+    ArithmeticError,
+    AttributeError,
+    RecursionError,
+)
 
 _to_json: Final = msgspec.json.Encoder().encode
 _from_json: Final = msgspec.json.Decoder().decode
@@ -22,11 +29,14 @@ decode_plain: Final = msgspec.json.Decoder(Message).decode
 
 
 def encode_batch(messages: Iterable[Message]) -> list[bytes]:
-    rows = [encode(message, number) for number, message in enumerate(messages)]
-    if sum(map(len, rows)) > MAX_BATCH_BYTES:
-        raise InvalidInput(
-            f"the batch is past the limit of {MAX_BATCH_BYTES // 2**20} MiB; add it in parts"
-        )
+    rows, size = [], 0
+    for number, message in enumerate(messages):
+        rows.append(row := encode(message, number))
+        size += len(row)
+        if size > MAX_BATCH_BYTES:
+            raise InvalidInput(
+                f"the batch is past the limit of {MAX_BATCH_BYTES // 2**20} MiB; add it in parts"
+            )
     return rows
 
 
@@ -67,10 +77,26 @@ def _encode_escaped(message: Message, path: str) -> bytes:
         ]
     plain = escape(fields, path)
     try:
-        _build(unescape(plain))
-    except _BAD_DATA as error:
+        read = _build(unescape(plain))
+    except BAD_DATA as error:
         raise InvalidInput(f"{path} is not a valid message: {error}") from None
+    _check_fields(message, read, path)
     return _to_json({**plain, _ESCAPED: True})
+
+
+def _check_fields(given: Message, read: Message, path: str) -> None:
+    """Reading would quietly turn a tuple into a list, a dict into a call, or None into `{}`."""
+    if given.role != read.role:
+        raise InvalidInput(f"{path}.role was changed to {given.role!r:.40}; make a new Message")
+    pairs = [(name, getattr(given, name), getattr(read, name)) for name in given.__struct_fields__]
+    if isinstance(given.tool_calls, list):
+        calls = zip(given.tool_calls, read.tool_calls, strict=True)
+        pairs += [(f"tool_calls[{n}]", *pair) for n, pair in enumerate(calls)]
+    for name, value, expected in pairs:
+        if not isinstance(value, type(expected)):
+            raise InvalidInput(
+                f"{path}.{name} must be a {type(expected).__name__}, not a {type(value).__name__}"
+            )
 
 
 def _is_empty(value: object) -> bool:
@@ -80,14 +106,14 @@ def _is_empty(value: object) -> bool:
 def decode(row: bytes, row_id: int | None = None) -> Message:
     try:
         return decode_plain(row)
-    except _BAD_DATA:
+    except BAD_DATA:
         pass
     try:
         fields = _from_json(row)
         if not isinstance(fields, dict):
             raise ValueError("Expected an object")
         return _build(unescape(fields) if fields.pop(_ESCAPED, False) else _expand_template(fields))
-    except _BAD_DATA as error:
+    except BAD_DATA as error:
         raise CorruptMessage(
             f"row {row_id} of the message table is not a message ({type(error).__name__}: "
             f"{str(error)!a:.100}); mend its message_json, or erase it with chat.remove({row_id})",
@@ -117,9 +143,15 @@ def _expand_template(fields: dict[str, Any]) -> dict[str, Any]:
 def encode_value(value: Any, path: str) -> bytes:
     """Any storable value. It is plain JSON unless something in it needs an escape."""
     plain = escape(value, path)
-    if unescape(plain) != plain or (isinstance(plain, dict) and _ESCAPED in plain):
+    try:
+        read = unescape(plain)
+    except BAD_DATA as error:
+        raise InvalidInput(f"{path} could not be read back ({error}); pass plain data") from None
+    if read != plain or (isinstance(plain, dict) and _ESCAPED in plain):
         plain = {_ESCAPED: plain}
-    return _to_json(plain)
+    if len(text := _to_json(plain)) > MAX_MESSAGE_BYTES:
+        raise too_large(path)
+    return text
 
 
 def decode_value(text: str, what: str) -> Any:
@@ -127,7 +159,7 @@ def decode_value(text: str, what: str) -> Any:
         value = _from_json(text)
         escaped = isinstance(value, dict) and value.keys() == {_ESCAPED}
         return unescape(value[_ESCAPED]) if escaped else value
-    except _BAD_DATA:
+    except BAD_DATA:
         raise CorruptMessage(f"the stored {what} is not valid JSON; replace or remove it") from None
 
 

@@ -51,7 +51,7 @@ def escape(value: Any, path: str) -> Any:
 
     def walk(value: Any, path: str, depth: int) -> Any:
         nonlocal budget
-        budget -= len(value) + 2 if isinstance(value, str | bytes) else 2
+        budget -= len(value) + 2 if isinstance(value, str | bytes | bytearray) else 2
         if budget < 0:
             raise too_large(path)
         if depth > MAX_DEPTH:
@@ -116,7 +116,13 @@ def _label(key: object) -> str:
 def _plain_data(value: Any, path: str) -> Any:
     if not isinstance(value, type):
         if callable(getattr(value, "model_dump", None)):
-            return value.model_dump()
+            try:
+                return value.model_dump()
+            except (TypeError, ValueError) as error:
+                raise InvalidInput(
+                    f"{path} is a {type(value).__name__} whose model_dump() failed; "
+                    "convert it to plain data"
+                ) from error
         if dataclasses.is_dataclass(value):
             return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     raise InvalidInput(

@@ -41,7 +41,7 @@ def parse_arguments(arguments: Any) -> Any:
     if isinstance(arguments, str):
         try:
             return msgspec.json.decode(arguments, type=dict)
-        except (ValueError, RecursionError):
+        except (msgspec.DecodeError, ValueError, RecursionError):
             pass
     return arguments
 

@@ -7,7 +7,7 @@ from typing import Protocol, TypeAlias
 from chatkeep._checks import check_count
 from chatkeep.errors import InvalidInput
 from chatkeep.message import Message
-from chatkeep.turns import TokenCounter, estimate_tokens, start_of_newest
+from chatkeep.turns import TokenCounter, calls_in, estimate_tokens, parts_in, start_of_newest
 
 Summarizer: TypeAlias = Callable[[list[Message]], str | Awaitable[str] | None]
 
@@ -120,7 +120,9 @@ def as_transcript(messages: Sequence[Message]) -> str:
     lines = []
     for message in messages:
         speaker = "tool result" if message.role == "function" else message.role
-        words = [part.text if part.kind == "text" else f"[{part.kind}]" for part in message.parts]
-        words += [f"[calls {call.name} with {call.arguments}]" for call in message.tool_calls]
+        words = [
+            part.text if part.kind == "text" else f"[{part.kind}]" for part in parts_in(message)
+        ]
+        words += [f"[calls {name} with {arguments}]" for name, arguments in calls_in(message)]
         lines.append(f"{'earlier summary' if message.summary else speaker}: {' '.join(words)}")
     return "\n\n".join(lines)

@@ -33,7 +33,8 @@ def read_parts(content: str | list[str | dict[Any, Any]] | None) -> list[Part]:
         if isinstance(block, str):
             parts.append(Part("text", block))
             continue
-        kind = str(block.get("type", "text"))
+        # A provider's own object is a dict only once it has been stored.
+        kind = str(block.get("type", "text")) if isinstance(block, dict) else ""
         if kind in ("text", "input_text", "output_text", "text-plain"):
             if isinstance(block.get("text"), str):
                 parts.append(Part("text", block["text"]))

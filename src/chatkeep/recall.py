@@ -1,5 +1,6 @@
 """Search as an agent's tool, in words that any framework can hand to a model."""
 
+import re
 from typing import Final
 
 from chatkeep._checks import Id
@@ -21,7 +22,7 @@ def recall(
     if user_id is None and conversation_id is None:
         # The ownerless conversations are those of every other visitor.
         raise InvalidInput("recall needs a user_id or a conversation_id from the app")
-    if not query.strip() or len(query) > 200 or not query.replace("\n", " ").isprintable():
+    if not query.strip() or len(query) > 200 or re.search("[\0\ud800-\udfff]", query):
         return "Give one or two plain words to search for."
     hits = yield from plan(
         store.search, query, user_id, conversation_id=conversation_id, limit=limit

@@ -1,11 +1,13 @@
 """What providers accept: whole turns, with every tool call followed by its results."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Final, TypeAlias
 
 from msgspec.structs import replace
 
-from chatkeep.message import Message
+from chatkeep.message import Message, ToolCall
+from chatkeep.parts import Part, read_parts
 
 TokenCounter: TypeAlias = Callable[[Message], int]
 
@@ -16,20 +18,44 @@ _BYTES_PER_TOKEN: Final = 4
 
 def estimate_tokens(message: Message) -> int:
     """A token for every 4 bytes of text and tool calls, 4 a message and 1,000 an attachment."""
-    calls = "".join(f"{call.name}{call.arguments}" for call in message.tool_calls)
-    attachments = 0
-    if isinstance(message.content, list):
-        attachments = sum(part.kind != "text" for part in message.parts)
-        calls += "".join(str(block.get("content")) for block in _result_blocks(message))
-    size = len((message.text + calls).encode(errors="replace"))
+    text, attachments = message.content, 0
+    if not isinstance(text, str):
+        parts = parts_in(message)
+        text = "".join(part.text for part in parts)
+        attachments = sum(part.kind != "text" for part in parts)
+    text += "".join(f"{name}{arguments}" for name, arguments in calls_in(message))
+    size = len(text.encode(errors="replace"))
     return _TOKENS_PER_MESSAGE + -(-size // _BYTES_PER_TOKEN) + attachments * _TOKENS_PER_ATTACHMENT
+
+
+def calls_in(message: Message) -> list[tuple[Any, Any]]:
+    """The name and arguments of each tool call, in whichever form the message has them."""
+    if message.tool_calls:
+        return [(call.name, call.arguments) for call in message.tool_calls]
+    return [(block.get("name"), block.get("input")) for block in _call_blocks(message)]
+
+
+def parts_in(message: Message) -> list[Part]:
+    """The message's parts, after those of any tool results that it holds as blocks."""
+    results = [block.get("content") for block in _result_blocks(message)]
+    inner = [part for r in results if isinstance(r, str | list) for part in read_parts(r)]
+    return inner + message.parts
+
+
+def _blocks(message: Message, role: str, kind: str) -> list[dict[Any, Any]]:
+    if message.role != role or not isinstance(message.content, list):
+        return []
+    return [b for b in message.content if isinstance(b, dict) and b.get("type") == kind]
+
+
+def _call_blocks(message: Message) -> list[dict[Any, Any]]:
+    """Anthropic's own form has tool calls in the content only."""
+    return [] if message.tool_calls else _blocks(message, "assistant", "tool_use")
 
 
 def _result_blocks(message: Message) -> list[dict[Any, Any]]:
     """Anthropic's own form puts tool results in a user message."""
-    if message.role != "user" or not isinstance(message.content, list):
-        return []
-    return [b for b in message.content if isinstance(b, dict) and b.get("type") == "tool_result"]
+    return _blocks(message, "user", "tool_result")
 
 
 def starts_turn(message: Message) -> bool:
@@ -87,27 +113,33 @@ def repair(messages: Sequence[Message]) -> list[Message]:
     the same object in the result.
     """
     groups: list[list[Message]] = []
-    unanswered: dict[int, list[str | None]] = {}
+    unanswered: dict[int, Counter[str | None]] = {}
     group_of_call: dict[str | None, int] = {}
     for message in messages:
         if message.role == "function":
-            answers = [message.tool_call_id]
-        else:
-            answers = [str(block.get("tool_use_id")) for block in _result_blocks(message)]
-        if not answers:
-            if message.tool_calls:
-                unanswered[len(groups)] = [call.id for call in message.tool_calls]
-                group_of_call |= dict.fromkeys(unanswered[len(groups)], len(groups))
-            groups.append([message])
-            continue
-        # Some providers give calls no id. Their results answer the message just before.
-        index = group_of_call.get(answers[0] or "", len(groups) - 1)
-        waiting = unanswered.get(index)
-        if waiting is None:
-            if answers == [None] and groups and groups[-1][0].role == "assistant":
+            # Some providers give calls no id. Their results answer the message just before.
+            index = group_of_call.get(message.tool_call_id or "", len(groups) - 1)
+            if index in unanswered:
+                if _answer(unanswered[index], message.tool_call_id):
+                    groups[index].append(message)
+            elif message.tool_call_id is None and groups and groups[-1][0].role == "assistant":
                 groups[-1].append(message)
-        elif all(_answer(waiting, call_id) for call_id in answers):
-            groups[index].append(message)
+        elif results := _result_blocks(message):
+            index = max(group_of_call.get(str(b.get("tool_use_id")), -1) for b in results)
+            waiting = unanswered.get(index, Counter())
+            strays = [b for b in results if not _answer(waiting, str(b.get("tool_use_id")))]
+            rest = _without(message, strays, []) if strays else [message]
+            if len(strays) < len(results):
+                groups[index] += rest
+            elif rest:
+                groups.append(rest)
+        else:
+            call_ids = [call.id for call in message.tool_calls]
+            call_ids += [str(block.get("id")) for block in _call_blocks(message)]
+            if call_ids:
+                unanswered[len(groups)] = Counter(call_ids)
+                group_of_call |= dict.fromkeys(call_ids, len(groups))
+            groups.append([message])
     repaired = []
     for index, group in enumerate(groups):
         if unanswered.get(index) and index < len(groups) - 1:
@@ -116,29 +148,40 @@ def repair(messages: Sequence[Message]) -> list[Message]:
     return repaired
 
 
-def _answer(waiting: list[str | None], call_id: str | None) -> bool:
-    for index, waiting_id in enumerate(waiting):
-        if waiting_id == call_id or not waiting_id or not call_id:
-            del waiting[index]
+def _answer(waiting: Counter[str | None], call_id: str | None) -> bool:
+    """Take the call that a result answers off `waiting`. A missing id matches any."""
+    for candidate in (call_id, None, "") if call_id else waiting:
+        if candidate in waiting:
+            waiting[candidate] -= 1
+            if not waiting[candidate]:
+                del waiting[candidate]
             return True
     return False
 
 
-def _without_calls(message: Message, call_ids: list[str | None]) -> list[Message]:
-    calls, dropping = [], list(call_ids)
+def _without_calls(message: Message, call_ids: Counter[str | None]) -> list[Message]:
+    calls, dropping = [], call_ids.copy()
     for call in reversed(message.tool_calls):
-        if call.id in dropping:
-            dropping.remove(call.id)
-        else:
+        dropping[call.id] -= 1
+        if dropping[call.id] < 0:
             calls.append(call)
-    content = message.content
+    named = set(filter(None, call_ids))
+    blocks = [
+        block
+        for block in (message.content if isinstance(message.content, list) else [])
+        if isinstance(block, dict) and str(block.get("call_id", block.get("id"))) in named
+    ]
+    return _without(message, blocks, calls[::-1])
+
+
+def _without(
+    message: Message, blocks: list[dict[Any, Any]], calls: list[ToolCall]
+) -> list[Message]:
+    """The message less `blocks` and with only `calls`, unless that leaves nothing to send."""
+    content, dropped = message.content, set(map(id, blocks))
     if isinstance(content, list):
-        named = [call_id for call_id in call_ids if call_id]
-        content = [
-            block
-            for block in content
-            if isinstance(block, str) or block.get("call_id", block.get("id")) not in named
-        ]
+        content = [block for block in content if id(block) not in dropped]
     # What a framework keeps for itself may repeat the calls.
-    rest = replace(message, content=content, tool_calls=calls[::-1], native={}, metadata={})
-    return [rest] if calls or rest.text.strip() else []
+    rest = replace(message, content=content, tool_calls=calls, native={}, metadata={})
+    says_something = any(part.kind != "text" or part.text.strip() for part in rest.parts)
+    return [rest] if says_something or calls or _call_blocks(rest) or _result_blocks(rest) else []

@@ -1,5 +1,6 @@
 """Ordered lists of positions, held as ranges."""
 
+from bisect import bisect_right
 from collections.abc import Iterable
 from typing import Final
 
@@ -24,6 +25,12 @@ def pack(positions: Iterable[int]) -> list[range]:
 
 def unpack(spans: Iterable[range]) -> list[int]:
     return [position for span in spans for position in span]
+
+
+def holds(sorted_spans: list[range], position: int) -> bool:
+    """Whether `position` is in any of some spans, which must be in the order of their starts."""
+    index = bisect_right(sorted_spans, position, key=lambda span: span.start)
+    return index > 0 and position in sorted_spans[index - 1]
 
 
 def close(spans: list[range], last_position: int) -> list[range]:

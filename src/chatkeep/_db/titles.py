@@ -14,10 +14,9 @@ from chatkeep.message import Message
 _LENGTH: Final = 80
 _UNPRINTABLE: Final = re.compile("[\0-\x1f\x7f-\x9f\ud800-\udfff]")
 
-# System messages that are not pinned are filed under `user` too, so take a few.
-_FIRST_ROWS: Final = """
-    SELECT message_json FROM {messages} WHERE message_key = $1 AND message_role = 'user'
-    ORDER BY position LIMIT 8
+_USER_ROWS: Final = """
+    SELECT message_json, position FROM {messages}
+    WHERE message_key = $1 AND message_role = 'user' AND position > $2 ORDER BY position LIMIT $3
 """
 _UNTITLED: Final = """
     SELECT c.message_key, m.message_json
@@ -53,7 +52,13 @@ def _title_of_rows(rows: Iterable[bytes | None]) -> str | None:
 
 
 def read_title(key: str) -> Op[str | None]:
-    return _title_of_rows((yield _FIRST_ROWS, key).raw(0))
+    # Not every row under `user` gives one: a system message that is not pinned, or only an image.
+    after, size = 0, 2
+    while rows := (yield _USER_ROWS, key, after, size):
+        if title := _title_of_rows(rows.raw(0)):
+            return title
+        after, size = rows.value(1, len(rows) - 1), min(size * 4, 128)
+    return None
 
 
 def derive_missing_titles() -> Op[None]:

@@ -34,24 +34,28 @@ _THEN_INSERT: Final = """
     SELECT message_count FROM head
 """
 # The upsert locks the conversation's row before any id is drawn, so batches stay whole and ids
-# follow commit order. It returns no row for a conversation of another user.
+# follow commit order. It returns no row for a conversation of another user. The time is the
+# statement's, since the caller's transaction may have begun long ago.
 _APPEND: Final = f"""
     WITH head AS (
         INSERT INTO {{conversations}} AS c
-            (message_key, user_id, derived_title, message_count, last_position)
-        VALUES ($1, $2, $4, $5, $5)
+            (message_key, user_id, derived_title, message_count, last_position,
+             created_at, updated_at, active_hour)
+        VALUES ($1, $2, $4, $5, $5, statement_timestamp(), statement_timestamp(),
+            date_bin('1 hour', statement_timestamp(), TIMESTAMPTZ 'epoch'))
         ON CONFLICT (message_key) DO UPDATE SET {_COUNT},
             updated_at = excluded.updated_at, active_hour = excluded.active_hour
         WHERE {_MAY_WRITE} RETURNING message_count, last_position
     ), {_THEN_INSERT}
 """
+# Null for no rows, which `greatest` passes over. Citus refuses a clock inside a CASE.
+_NOW_IF_ANY: Final = "statement_timestamp() + CASE WHEN $5 > 0 THEN interval '0' END"
 # For the rest of a batch whose system message, $9, may be the one that is pinned already.
 _APPEND_IF_PINNED: Final = f"""
     WITH head AS (
         UPDATE {{conversations}} c SET {_COUNT},
-            updated_at = CASE WHEN $5 > 0 THEN now() ELSE updated_at END,
-            active_hour = CASE WHEN $5 > 0 THEN date_bin('1 hour', now(), 'epoch')
-                ELSE active_hour END
+            updated_at = greatest(updated_at, {_NOW_IF_ANY}),
+            active_hour = greatest(active_hour, date_bin('1 hour', {_NOW_IF_ANY}, 'epoch'))
         WHERE message_key = $1 AND {_MAY_WRITE} AND pinned_digest = $9
         RETURNING message_count, last_position
     ), {_THEN_INSERT}
@@ -114,6 +118,7 @@ def _store(
 
     def under_lock(head: Head) -> Op[int | None]:
         if (yield HAS_TOKEN, chat.id, token):
+            head.active = False
             return None
         pinned_at, pinned = yield from _read_pinned(chat)
         kept: list[int] = []

@@ -15,7 +15,7 @@ from chatkeep._db.wire import Mode, Op
 from chatkeep._ops.handle import Catalog, Handle
 from chatkeep._ops.head import Head, change
 from chatkeep._ops.info import owned_by
-from chatkeep._ops.pauses import need_pause_table, read_pause, write_pause
+from chatkeep._ops.pauses import need_pause_table, read_pause, read_pause_and_owner, write_pause
 from chatkeep._ops.read import select
 from chatkeep.errors import AlreadyClaimed, CorruptMessage, InvalidInput, StaleApproval
 from chatkeep.message import ToolCall
@@ -70,7 +70,9 @@ def _write(chat: Handle, pending: list[Approval]) -> Op[None]:
             "scope": approval.scope,
             "request": approval.request,
             "state": approval.state,
-            "requested_at": (approval.requested_at or datetime.now(UTC)).isoformat(),
+            "requested_at": (approval.requested_at or datetime.now(UTC))
+            .astimezone(UTC)
+            .isoformat(),
         }
         for approval in pending
     ]
@@ -78,11 +80,15 @@ def _write(chat: Handle, pending: list[Approval]) -> Op[None]:
 
 
 def _call_ids(calls: Collection[ToolCall]) -> list[str]:
+    for call in calls:
+        if not isinstance(call, ToolCall) or not isinstance(call.arguments, dict | str | None):
+            raise InvalidInput("each call must be a ToolCall whose arguments are a dict or text")
+        check_text(call.name, "tool name")
     return [check_text(call.id, "the id of a tool call that needs approval") for call in calls]
 
 
 def _check_scope(scope: str) -> str:
-    return scope and check_text(scope, "scope", 500)
+    return scope if scope == "" else check_text(scope, "scope", 500)
 
 
 def _claimed(call_id: str) -> AlreadyClaimed:
@@ -120,16 +126,20 @@ def request_approval(chat: Handle, approval: Approval) -> Plan[bool]:
 
 def approvals(chat: Handle) -> Plan[list[Approval]]:
     """The approvals that this conversation waits for, oldest first."""
-    state = yield from chat._db.run(lambda: read_pause(chat), Mode.READ)
-    return _read(state, chat.id, chat.user_id if isinstance(chat.user_id, str) else None)
+    state, owner = yield from chat._db.run(lambda: read_pause_and_owner(chat), Mode.READ)
+    return _read(state, chat.id, owner)
 
 
 def withdraw_approvals(chat: Handle, approval_ids: Collection[str]) -> Plan[None]:
     """Drop approvals that no longer need an answer."""
+    dropped = {approval_ids} if isinstance(approval_ids, str) else set(approval_ids)
 
     def body(head: Head) -> Op[None]:
-        if pending := _read((yield from read_pause(chat)), chat.id):
-            yield from _write(chat, [a for a in pending if a.id not in approval_ids])
+        pending = _read((yield from read_pause(chat)), chat.id)
+        others = [approval for approval in pending if approval.id not in dropped]
+        head.active = len(others) < len(pending)
+        if head.active:
+            yield from _write(chat, others)
 
     yield from change(chat, body, lambda: None)
 
@@ -142,8 +152,14 @@ def claim_approval(
     Of several callers one wins, and the rest get `AlreadyClaimed`. The result is the winner's
     `holder`, with which it may claim again until a call has started.
     """
-    holder = holder or os.urandom(16).hex()
+    holder = check_text(holder or os.urandom(16).hex(), "holder")
     ids, scope = _call_ids(approval.calls), _check_scope(approval.scope)
+
+    def is_answered(other: Approval) -> bool:
+        # A framework may give a pause a new id on a retry, or use one id for successive pauses.
+        if any(call.id in ids for call in other.calls):
+            return other.id == approval.id or other.scope == scope
+        return other.id == approval.id and not (other.calls and ids)
 
     def body(head: Head) -> Op[str]:
         held = (yield _HOLDERS, chat.id, scope, texts(ids)).all()
@@ -151,18 +167,13 @@ def claim_approval(
             if held_by != holder or used:
                 raise _claimed(call_id)
         pending = _read((yield from read_pause(chat)), chat.id)
-        others = [
-            other
-            for other in pending
-            if other.id != approval.id
-            and not (other.scope == scope and set(_call_ids(other.calls)) & set(ids))
-        ]
+        others = [other for other in pending if not is_answered(other)]
         if len(others) < len(pending):
             yield from _write(chat, others)
         elif must_be_pending and not held:
             raise StaleApproval(f"approval {approval.id!r} is not pending; nothing was changed")
         for call in approval.calls:
-            yield _CLAIM, chat.id, scope, call.id, check_text(call.name, "tool name"), holder, False
+            yield _CLAIM, chat.id, scope, call.id, call.name, holder, False
         return holder
 
     return (yield from change(chat, body))
@@ -175,7 +186,7 @@ def start_call(chat: Handle, call: ToolCall, scope: str = "") -> Plan[None]:
     def body(head: Head) -> Op[None]:
         if any((yield _HOLDERS, chat.id, scope, texts(ids)).column(2)):
             raise _claimed(ids[0])
-        yield _CLAIM, chat.id, scope, call.id, check_text(call.name, "tool name"), "", True
+        yield _CLAIM, chat.id, scope, call.id, call.name, "", True
 
     yield from change(chat, body)
 
@@ -192,7 +203,7 @@ def finish_call(chat: Handle, call_id: str, outcome: str, scope: str = "") -> Pl
 
 def release_claim(chat: Handle, call_id: str, scope: str | None = None) -> Plan[bool]:
     """Let a claimed call be run again. Do so only if you know that it did not act."""
-    values = check_text(call_id, "call_id"), scope and _check_scope(scope)
+    values = check_text(call_id, "call_id"), None if scope is None else _check_scope(scope)
 
     def body(head: Head) -> Op[bool]:
         return (yield _RELEASE, chat.id, *values).affected > 0

@@ -15,10 +15,10 @@ MessageLike: TypeAlias = Message | Mapping[str, Any]
 def as_messages(given: MessageLike | Iterable[MessageLike]) -> list[Message]:
     if isinstance(given, list):
         items: Iterable[object] = given
-    elif isinstance(given, Iterable) and not isinstance(given, Mapping | str | bytes):
-        items = given
+    elif isinstance(given, Message | Mapping | str | bytes) or hasattr(given, "model_dump"):
+        items = [given]  # a pydantic model is iterable, but is no batch
     else:
-        items = [given]
+        items = given if isinstance(given, Iterable) else [given]
     return [item if isinstance(item, Message) else _from_dict(item) for item in items]
 
 

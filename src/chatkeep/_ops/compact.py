@@ -10,12 +10,13 @@ from functools import partial
 from typing import Final
 
 from chatkeep._codec import encode
+from chatkeep._db.rows import bigints
 from chatkeep._db.spans import close, pack, reopen, unpack
 from chatkeep._db.wire import Op
-from chatkeep._ops.handle import Handle
+from chatkeep._ops.handle import Handle, check_handler
 from chatkeep._ops.head import Head, change, insert
 from chatkeep._ops.read import VISIBLE, read_stamped, select
-from chatkeep.errors import ChatkeepError, InvalidInput
+from chatkeep.errors import ChatkeepError
 from chatkeep.message import Message
 from chatkeep.overflow import Backlog, Compaction, OverflowHandler, Summarizer
 from chatkeep.plans import Plan, either
@@ -23,6 +24,9 @@ from chatkeep.records import Compacted
 from chatkeep.turns import cut_between_turns, preamble_length
 
 _TRIES: Final = 3
+_STORED: Final = """
+    SELECT position FROM {messages} WHERE message_key = $1 AND position = ANY($2::bigint[])
+"""
 
 
 def compact(
@@ -33,9 +37,7 @@ def compact(
     With `only_if_over`, act as after an add: only past a limit, and never summarising inside
     the caller's transaction.
     """
-    handler = handler or chat.overflow
-    if handler is None:
-        raise InvalidInput("compact needs a handler, such as Trim() or Summarize(fn)")
+    handler = check_handler(handler or chat.overflow)
     forced = not only_if_over
     for _ in range(_TRIES):
         rows = yield from select(chat, VISIBLE, chat.id)
@@ -78,15 +80,15 @@ def _hide(
 ) -> Op[bool]:
     head.active = False
     current = unpack(close(head.visible, head.last_position))
-    gone = unpack(pack(message.position or 0 for message in leaving))
-    if head.era != era or not gone or not set(gone) <= set(current):
+    gone = set(unpack(pack(message.position or 0 for message in leaving)))
+    if head.era != era or not gone or not gone.issubset(current):
         return False
-    end = current.index(gone[-1]) + 1
-    # What is neither seen nor newer is the position of an erased message.
-    staying = {message.position or 0 for message in seen}
-    newest = max(staying)
-    staying.difference_update(gone)
-    front = [position for position in current[:end] if position in staying or position > newest]
+    end = 1 + max(index for index, position in enumerate(current) if position in gone)
+    front = [position for position in current[:end] if position not in gone]
+    # What was not seen has either been put there since, or is the position of an erased message.
+    if unseen := set(front).difference(message.position for message in seen):
+        erased = unseen.difference((yield _STORED, chat.id, bigints(unseen)).column(0))
+        front = [position for position in front if position not in erased]
     if done.summary is not None:
         front += yield from insert(chat, head, ["user"], [encode(done.summary)])
     head.visible = reopen(pack(front + current[end:]), head.last_position)

@@ -14,11 +14,15 @@ def write_cursor(*values: object) -> str:
     return urlsafe_b64encode(msgspec.msgpack.encode(values)).decode().rstrip("=")
 
 
+def _is_unstorable(value: object) -> bool:
+    return "\0" in value if isinstance(value, str) else isinstance(value, int) and value >= 2**63
+
+
 def read_cursor(cursor: str, shape: type[T]) -> T:
     try:
         values = msgspec.msgpack.decode(urlsafe_b64decode(cursor + "=="), type=shape)
-        if all(value < 2**63 for value in values if isinstance(value, int)):
+        if not any(map(_is_unstorable, values)):
             return values
-    except (TypeError, ValueError):
+    except (msgspec.DecodeError, TypeError, ValueError):
         pass
     raise InvalidInput("after= must be the `next` of an earlier page of the same call")

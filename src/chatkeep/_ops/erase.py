@@ -17,9 +17,10 @@ from chatkeep._ops.read import PINNED, VISIBLE, read_stamped
 from chatkeep.message import Message
 from chatkeep.plans import Plan
 
+# `id + 0` makes the ids a hashed filter. As a join or an index key, each would meet each position.
 _ERASE_AT: Final = """
     DELETE FROM {messages} WHERE message_key = $1
-    AND position = ANY($2::bigint[]) AND id IN (SELECT unnest($3::bigint[]))
+    AND position = ANY($2::bigint[]) AND id + 0 = ANY($3::bigint[])
     RETURNING message_role, position
 """
 _ERASE_ROW: Final = """
@@ -34,7 +35,7 @@ def _erase(chat: Handle, head: Head, *statement: object) -> Op[int]:
     head.message_count -= sum(position <= head.last_position for position in rows.column(1))
     if "system" in roles:
         head.pinned_digest = None
-    if "user" in roles:
+    if "user" in roles and head.derived_title is not None:
         head.derived_title = yield from read_title(chat.id)
     return len(roles)
 
@@ -61,6 +62,7 @@ def _remove(chat: Handle, choose: Callable[[], Op[list[Message]]]) -> Plan[list[
     def body(head: Head) -> Op[list[Message]]:
         if chosen := (yield from choose()):
             yield from erase_rows(chat, head, chosen)
+        head.active = bool(chosen)
         return chosen
 
     return (yield from change(chat, body, list[Message]))
@@ -110,7 +112,8 @@ def remove(chat: Handle, row_id: int) -> Plan[bool]:
     check_count(row_id, "row_id", 0)
 
     def body(head: Head) -> Op[bool]:
-        return (yield from _erase(chat, head, _ERASE_ROW, chat.id, row_id)) > 0
+        head.active = (yield from _erase(chat, head, _ERASE_ROW, chat.id, row_id)) > 0
+        return head.active
 
     return (yield from change(chat, body, bool))
 

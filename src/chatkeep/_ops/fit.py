@@ -1,12 +1,13 @@
 """A bounded prompt from a list that an agent holds, leaving that list as it is."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from hashlib import blake2b
 from typing import Final
 
 from chatkeep._codec import digest, encode
 from chatkeep._db.rows import bigints
 from chatkeep._db.wire import Op
+from chatkeep._ops.batch import MessageLike, as_messages
 from chatkeep._ops.compact import log_not_compacted, summarize
 from chatkeep._ops.handle import Handle
 from chatkeep._ops.head import HAS_TOKEN, Head, change, insert_hidden
@@ -18,24 +19,25 @@ from chatkeep.plans import Plan
 from chatkeep.turns import cut_between_turns, preamble_length, repair, starts_turn
 
 # A summary is a compacted row whose write token names the stretch that it covers.
-_NEWEST_SUMMARY: Final = f"""
+_LONGEST_SUMMARY: Final = f"""
     SELECT c.user_id, m.message_json, m.id, m.write_token, {ERA}
     FROM {{conversations}} c LEFT JOIN LATERAL (
         SELECT * FROM {{messages}} WHERE message_key = $1 AND write_token = ANY($2::bigint[])
-        ORDER BY position + 0 DESC LIMIT 1
+        ORDER BY array_position($2::bigint[], write_token) DESC LIMIT 1
     ) m ON true
     WHERE c.message_key = $1
 """
 
 
-def fit(chat: Handle, messages: Sequence[Message]) -> Plan[list[Message]]:
+def fit(chat: Handle, messages: Iterable[MessageLike]) -> Plan[list[Message]]:
     """What `window` would give if `messages` were the visible list and the handler had acted.
 
     Nothing is hidden. A summary joins the compacted history, and is used again for any list that
     starts with the messages it covers.
     """
-    lead = preamble_length(messages)
-    preamble, rest = list(messages[:lead]), list(messages[lead:])
+    given = as_messages(messages)
+    lead = preamble_length(given)
+    preamble, rest = given[:lead], given[lead:]
     asked = chat.overflow and chat.overflow.plan(Backlog(preamble, rest, chat.capacity))
     if asked and asked.summarize is None:
         rest = rest[cut_between_turns(rest, asked.count) :]
@@ -47,9 +49,10 @@ def fit(chat: Handle, messages: Sequence[Message]) -> Plan[list[Message]]:
     return preamble + repair(rest[start:])
 
 
-def _stretches(messages: list[Message]) -> dict[int, int]:
+def _stretches(preamble: list[Message], messages: list[Message]) -> dict[int, int]:
     """For each turn boundary, a token that stands for all that precedes it."""
     tokens, so_far = {}, blake2b(digest_size=16)
+    so_far.update(b"".join(encode(message) for message in preamble if message.summary))
     for index, message in enumerate(messages):
         if index and starts_turn(message):
             tokens[index] = digest(b"summary:" + so_far.digest())
@@ -61,8 +64,8 @@ def _with_summary(
     chat: Handle, preamble: list[Message], rest: list[Message]
 ) -> Plan[tuple[list[Message], list[Message]]]:
     assert chat.overflow is not None
-    tokens = _stretches(rest)
-    rows = yield from select(chat, _NEWEST_SUMMARY, chat.id, bigints(tokens.values()))
+    tokens = _stretches(preamble, rest)
+    rows = yield from select(chat, _LONGEST_SUMMARY, chat.id, bigints(tokens.values()))
     system = [message for message in preamble if not message.summary]
     covered = 0
     if stored := read_bare(rows):
@@ -71,6 +74,8 @@ def _with_summary(
     asked: Compaction | None = chat.overflow.plan(Backlog(preamble, rest, chat.capacity))
     if not asked or not asked.summarize or not (cut := cut_between_turns(rest, asked.count)):
         return preamble, rest
+    if chat._db.source.in_callers_transaction():
+        return preamble, rest  # its locks would be held for as long as the summariser runs
     try:
         summary = yield from summarize(asked, [m for m in preamble if m.summary] + rest[:cut])
     except Exception as error:

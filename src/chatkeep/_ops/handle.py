@@ -2,7 +2,7 @@
 
 from chatkeep._checks import UNSET, Unset
 from chatkeep._db.database import Database
-from chatkeep.errors import NotOwner
+from chatkeep.errors import InvalidInput, NotOwner
 from chatkeep.overflow import OverflowHandler
 
 
@@ -21,13 +21,19 @@ class Handle:
         self.id = id
         self.user_id = user_id
         self.capacity = capacity
-        self.overflow = overflow
+        self.overflow = None if overflow is None else check_handler(overflow)
 
 
 class Catalog:
     """What every operation across conversations starts from."""
 
     _db: Database
+
+
+def check_handler(handler: OverflowHandler | None) -> OverflowHandler:
+    if handler is None or isinstance(handler, type) or not callable(getattr(handler, "plan", None)):
+        raise InvalidInput("an overflow handler is needed, such as Trim() or Summarize(fn)")
+    return handler
 
 
 def new_owner(chat: Handle) -> str | None:

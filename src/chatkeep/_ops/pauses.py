@@ -35,13 +35,17 @@ def need_pause_table(db: Database) -> Op[None]:
         raise (yield from schema.inspect(db.tables)).pauses_error()
 
 
-def read_pause(chat: Handle) -> Op[Any]:
+def read_pause_and_owner(chat: Handle) -> Op[tuple[Any, str | None]]:
     yield from need_pause_table(chat._db)
     rows = yield _GET, chat.id
     if not rows:
-        return None
+        return None, None
     check_owner(chat, rows.value())
-    return _decode(chat, rows.value(1))
+    return _decode(chat, rows.value(1)), rows.value()
+
+
+def read_pause(chat: Handle) -> Op[Any]:
+    return (yield from read_pause_and_owner(chat))[0]
 
 
 def write_pause(chat: Handle, state: Any) -> Op[None]:
@@ -68,6 +72,8 @@ def get_checkpoint(chat: Handle) -> Plan[Any]:
 def _take(chat: Handle, read: bool) -> Plan[Any]:
     def body(head: Head) -> Op[Any]:
         rows = yield _TAKE, chat.id
+        # A worker that polls for a pause must not keep the conversation from going idle.
+        head.active = bool(rows)
         return _decode(chat, rows.value() if rows else None) if read else bool(rows)
 
     yield from chat._db.run(lambda: need_pause_table(chat._db), Mode.READ)

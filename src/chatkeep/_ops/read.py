@@ -3,7 +3,7 @@
 from typing import Final
 
 from chatkeep._checks import check_count
-from chatkeep._codec import decode, decode_plain
+from chatkeep._codec import BAD_DATA, decode, decode_plain
 from chatkeep._db.rows import Rows
 from chatkeep._db.wire import Mode, Op
 from chatkeep._ops.cursors import read_cursor, write_cursor
@@ -65,7 +65,7 @@ def read_bare(rows: Rows) -> list[Message]:
         return []
     try:
         return list(map(decode_plain, rows.raw(1)))
-    except (ValueError, RecursionError):
+    except BAD_DATA:
         return list(map(decode, rows.raw(1), rows.column(2)))
 
 

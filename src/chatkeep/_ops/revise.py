@@ -15,7 +15,7 @@ from chatkeep._ops.erase import erase_rows
 from chatkeep._ops.handle import Handle
 from chatkeep._ops.head import Head, change, insert, insert_hidden, pin
 from chatkeep._ops.read import TRANSCRIPT, VISIBLE, read_stamped, read_transcript
-from chatkeep.errors import CorruptMessage
+from chatkeep.errors import CorruptMessage, InvalidInput
 from chatkeep.message import Message
 from chatkeep.plans import Plan
 from chatkeep.records import Revision
@@ -135,9 +135,16 @@ def _own_positions(chat: Handle, batch: list[Message], rows: list[bytes]) -> Op[
     positions = []
     for message, row in zip(batch, rows, strict=True):
         position, stored = by_id.pop(message.id, (0, b""))
-        same = position and (stored == row or encode(decode(stored, message.id)) == row)
+        same = position and (stored == row or _reencoded(stored) == row)
         positions.append(position if same else 0)
     return positions
+
+
+def _reencoded(row: bytes) -> bytes | None:
+    """The row as chatkeep would write it, if it would."""
+    with suppress(CorruptMessage, InvalidInput):
+        return encode(decode(row))
+    return None
 
 
 def _align(new: Sequence[bytes], old: Sequence[bytes]) -> dict[int, int]:

@@ -13,7 +13,8 @@ from typing import Any, Final
 
 from chatkeep._checks import Id, check_count, check_id, check_text
 from chatkeep._codec import decode
-from chatkeep._db.spans import OPEN
+from chatkeep._db.rows import load_spans
+from chatkeep._db.spans import OPEN, holds
 from chatkeep._db.wire import Mode, Op
 from chatkeep._ops.cursors import read_cursor, write_cursor
 from chatkeep._ops.handle import Catalog
@@ -26,6 +27,8 @@ _MAX_QUERY_BYTES: Final = 2000
 _NARROW_BY_CHARS: Final = 24
 _NARROW_BY_WORDS: Final = 3
 _SNIPPET_MARGIN: Final = 60
+# A short word is in the base64 of most attachments, so a fetch is bounded in bytes too.
+_MAX_FETCH_BYTES: Final = 16 * 2**20
 _LAST_CASED_CHAR: Final = 0x1E944
 # Rows whose JSON may spell their text in other ways: escapes, and an adopted row's template.
 _INDIRECT: Final = r'\\u|\\/|"strings"'
@@ -86,15 +89,23 @@ def search(
     longest = sorted(words, key=len, reverse=True)[:_NARROW_BY_WORDS]
     patterns = list(map(_pattern, longest))
     narrow = " AND ".join(f"message_json ~ ${n}" for n in range(5, 5 + len(patterns)))
-    # OFFSET 0 keeps the planner from scanning the whole table instead of each conversation.
+    # The lateral's own ORDER BY and LIMIT make the planner read each conversation, and never the
+    # whole table. A visible list may be long, so it comes with its conversation's first row only.
     statement = f"""
-        SELECT m.message_json, m.id, m.position, m.created_at, NOT m.position <@ ANY(c.visible),
-            c.message_key, coalesce(c.title, c.derived_title)
-        FROM {{conversations}} c, LATERAL (
-            SELECT * FROM {{messages}} WHERE message_key = c.message_key AND id < $3 AND {narrow}
-            OFFSET 0
-        ) m
-        WHERE {condition} ORDER BY m.id DESC LIMIT $4
+        SELECT CASE WHEN sum(octet_length(m.message_json)) OVER earlier > {_MAX_FETCH_BYTES}
+                THEN NULL ELSE m.message_json END,
+            m.id, m.position, m.created_at, c.message_key, coalesce(c.title, c.derived_title),
+            CASE WHEN m.id = max(m.id) OVER (PARTITION BY c.message_key) THEN c.visible::text END
+        FROM (
+            SELECT m.* FROM {{conversations}} c, LATERAL (
+                SELECT message_key, message_json, id, position, created_at FROM {{messages}}
+                WHERE message_key = c.message_key AND id < $3 AND {narrow}
+                ORDER BY position DESC LIMIT $4
+            ) m
+            WHERE {condition} ORDER BY m.id DESC LIMIT $4
+        ) m JOIN {{conversations}} c USING (message_key)
+        WINDOW earlier AS (ORDER BY m.id DESC ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)
+        ORDER BY m.id DESC
     """
     (before,) = (OPEN,) if after is None else read_cursor(after, tuple[int])
     size = limit + 1
@@ -105,7 +116,11 @@ def search(
     hits: Page[SearchHit] = Page()
     while True:
         rows = yield from store._db.run(op, Mode.READ)
-        for text, before, position, created_at, compacted, found_in, title in rows:
+        visible: dict[str, list[range]] = {}
+        fetched = [row for row in rows if row[0] is not None]
+        for text, before, position, created_at, found_in, title, spans in fetched:
+            if spans is not None:
+                visible[found_in] = sorted(load_spans(spans), key=lambda span: span.start)
             message = decode(text.encode(), before)
             folded = message.text.casefold()
             if not all(word in folded for word in words):
@@ -114,10 +129,14 @@ def search(
                 hits.next = write_cursor(hits[-1].message.id)
                 return hits
             message.id, message.position = before, position
-            message.created_at, message.compacted = created_at, compacted
+            message.created_at = created_at
+            message.compacted = not holds(visible[found_in], position)
             hits.append(
                 SearchHit(found_in, title, message, _snippet(message.text, folded, longest[0]))
             )
-        if len(rows) < size:
+        if len(fetched) < len(rows):
+            size = 2 * len(fetched)
+        elif len(rows) < size:
             return hits
-        size = max(size, min(size * 16, 20_000))
+        else:
+            size = max(size, min(size * 16, 20_000))
