@@ -1,0 +1,201 @@
+import asyncio
+import threading
+
+import pytest
+
+from chatkeep import ChatkeepError, Compaction, InvalidInput, Message, Store, Summarize, Trim
+from tests.core.kit import (
+    at_once,
+    calling,
+    joined,
+    reply,
+    result,
+    stored_text,
+    system,
+    texts,
+    transcript,
+    turns,
+    user,
+)
+
+
+@pytest.fixture
+def store(connect):
+    return connect(capacity=4)
+
+
+def meanwhile(act):
+    """A summariser during whose first run `act` happens."""
+    acts = [act]
+
+    def summarise(messages):
+        if acts:
+            acts.pop()()
+        return joined(messages)
+
+    return Summarize(summarise, keep=2)
+
+
+def test_trim_hides_whole_turns_and_keeps_the_transcript(store):
+    chat = store.conversation("c", overflow=Trim())
+    chat.add([system("rules"), *turns(2)])
+    assert len(chat.messages()) == 5
+    assert chat.add(user("q2")) == 6
+    assert texts(chat.messages()) == ["rules", "q1", "a1", "q2"]
+    assert [m.text for m in transcript(chat) if m.compacted] == ["q0", "a0"]
+
+
+def test_trim_takes_at_least_count_but_never_the_newest_turn(store):
+    chat = store.conversation("c", overflow=Trim(3))
+    chat.add(turns(3))
+    assert chat.messages() == turns(1, 2)
+    loop = [user("go"), *(m for id in "abcd" for m in (calling(id), result(id)))]
+    for message in loop:
+        chat.add(message)
+    assert chat.compact(Trim(100)).messages == []
+    assert chat.messages() == loop
+
+
+def test_trim_to_a_token_budget(store):
+    chat = store.conversation("c", overflow=Trim(max_tokens=50))
+    chat.add([user("x" * 100), reply("ok"), user("y" * 100)])
+    assert texts(chat.messages()) == ["y" * 100]
+
+
+def test_trimming_keeps_the_visible_list_short(store, sql):
+    chat = store.conversation("c", overflow=Trim())
+    for number in range(15):
+        chat.add([system(str(number)), *turns(1, number), reply("undone")])
+        chat.pop()
+    [(ranges,)] = sql("SELECT cardinality(visible) FROM chat_messages_conversations")
+    assert ranges <= 4
+
+
+def test_the_summary_rolls(store):
+    chat = store.conversation("c", overflow=Summarize(joined))
+    assert chat.add([system("rules"), *turns(3)]) == 8
+    chat.add(turns(1, 3))
+    chat.add(turns(1, 4))
+    summary = Message("system", "((q0 a0 q1 a1) q2 a2 q3 a3)", summary=True)
+    assert chat.messages() == chat.window(1) == [system("rules"), summary, *turns(1, 4)]
+    assert chat.system_message() == system("rules")
+    assert [m for m in transcript(chat) if m.role != "system"] == turns(5)
+
+
+def test_an_async_summariser_serves_any_caller(chat):
+    async def summarise(messages):
+        await asyncio.sleep(0)
+        return joined(messages)
+
+    chat.add(turns(2))
+    done = chat.compact(Summarize(summarise, keep=0))
+    assert (done.messages, done.summary.text) == (turns(1), "(q0 a0)")
+
+
+async def test_each_kind_of_caller_gets_its_own_summariser(url):
+    async def summarise(_):
+        return "async"
+
+    with Store(url, capacity=2) as store:
+        chat = store.conversation("c", overflow=Summarize(lambda _: "sync", afn=summarise))
+        chat.add(turns(2))
+        await chat.aadd(turns(1))
+        assert [m.text for m in transcript(chat) if m.summary] == ["sync", "async"]
+
+
+@pytest.mark.parametrize("summarise", [lambda _: None, lambda _: " ", lambda _: int("a key")])
+def test_a_failed_summary_hides_nothing(store, caplog, summarise):
+    chat = store.conversation("c", overflow=Summarize(summarise))
+    assert chat.add(turns(3)) == 6
+    assert "not compacted" in caplog.text
+    assert "a key" not in caplog.text
+    with pytest.raises((ChatkeepError, ValueError)):
+        chat.compact()
+    assert (chat.messages(), chat.window()) == (turns(3), turns(2, 1))
+
+
+def test_a_message_that_arrives_meanwhile_follows_the_summary(connect):
+    # With one connection, the add would wait if the summariser held it or a lock.
+    store = connect(capacity=4, pool_size=1, retry_for=0)
+    handler = meanwhile(lambda: store.conversation("c").add([system("new"), user("late")]))
+    chat = store.conversation("c", overflow=handler)
+    chat.add([system("old"), *turns(3)])
+    assert texts(chat.messages()) == ["new", "(q0 a0 q1 a1)", "q2", "a2", "late"]
+
+
+@pytest.mark.parametrize(
+    "erase",
+    [
+        lambda chat: chat.remove_oldest(1),
+        lambda chat: chat.clear(),
+        lambda chat: chat.delete(),
+        lambda chat: (chat.delete(), chat.add(turns(3, 5))),
+    ],
+)
+def test_text_erased_meanwhile_gets_no_summary(store, chat, sql, erase):
+    store.conversation("c", overflow=meanwhile(lambda: erase(chat))).add(
+        [user("secret"), *turns(3)]
+    )
+    assert "secret" not in stored_text(sql)
+
+
+def test_a_message_shown_again_meanwhile_stays(store, chat):
+    chat.add([Message("developer", "revived"), user("first")])
+    [revived, _] = chat.messages()
+    chat.replace(turns(2))
+    chat.compact(meanwhile(lambda: chat.replace([revived, *turns(2)])))
+    assert texts(chat.messages()) == ["revived", "(q0 a0)", "q1", "a1"]
+
+
+def test_concurrent_summarisers_leave_one_summary(chat):
+    chat.add(turns(3))
+    together = threading.Barrier(4)
+
+    def summarise(messages):
+        together.wait(30)
+        return joined(messages)
+
+    done = at_once(4, lambda _: chat.compact(Summarize(summarise, keep=2)))
+    assert sum(each.summary is not None for each in done) == 1
+    assert texts(chat.messages()) == ["(q0 a0 q1 a1)", "q2", "a2"]
+    assert len(transcript(chat)) == 7
+
+
+def test_concurrent_appends_and_summarisers_lose_nothing(store):
+    chat = store.conversation("c", overflow=Summarize(joined))
+    at_once(4, lambda n: [chat.add(turns(1, 10 * n + step)) for step in range(6)])
+    written = [m.text for m in transcript(chat) if not m.summary]
+    visible = chat.messages()
+    assert len(written) == 48
+    assert [m.summary for m in visible] == [True] + [False] * (len(visible) - 1)
+    assert [word.strip("()") for m in visible for word in m.text.split()] == written
+
+
+def test_a_handler_of_ones_own(store):
+    class NewTopic:
+        def plan(self, backlog):
+            assert (texts(backlog.preamble), backlog.capacity) == (["rules"], 4)
+            if backlog.messages[-1].text == "/new":
+                return Compaction(len(backlog.messages))
+            return None
+
+    chat = store.conversation("c", overflow=NewTopic())
+    chat.add([system("rules"), *turns(3)])
+    assert len(chat.messages()) == 7
+    chat.add(user("/new"))
+    assert texts(chat.messages()) == ["rules", "/new"]
+
+
+def test_bad_handlers(store, chat):
+    for make in (
+        lambda: Trim(0),
+        lambda: Trim(max_tokens=0),
+        lambda: Summarize("a model"),
+        lambda: Summarize(joined, keep=-1),
+        lambda: store.conversation("c", overflow=joined),
+        lambda: store.conversation("c", overflow=Trim),
+        lambda: chat.compact(joined),
+        chat.compact,
+    ):
+        with pytest.raises(InvalidInput):
+            make()

@@ -1,0 +1,144 @@
+from datetime import UTC, datetime
+
+import pytest
+
+from chatkeep import AlreadyClaimed, Approval, CorruptMessage, InvalidInput, StaleApproval, ToolCall
+from tests.core.kit import approval, at_once
+
+[CALL] = approval().calls
+
+
+def pending(chat):
+    return [found.id for found in chat.approvals()]
+
+
+def test_put_get_take_remove(chat, sql):
+    assert chat.get_checkpoint() is chat.take_checkpoint() is None
+    chat.put_checkpoint({"step": 1})
+    chat.put_checkpoint({"step": 2})
+    assert sql("SELECT session_id, approval_json FROM checkpoints") == [("c", '{"step":2}')]
+    assert chat.get_checkpoint() == chat.take_checkpoint() == {"step": 2}
+    chat.put_checkpoint(False)
+    assert chat.get_checkpoint() is False
+    assert (chat.remove_checkpoint(), chat.remove_checkpoint()) == (True, False)
+
+
+def test_one_taker_wins(chat):
+    chat.put_checkpoint("state")
+    assert [taken for taken in at_once(6, lambda _: chat.take_checkpoint()) if taken] == ["state"]
+
+
+def test_refused_state_writes_nothing(chat):
+    for state in (None, {"f": print}):
+        with pytest.raises(InvalidInput, match="state"):
+            chat.put_checkpoint(state)
+    assert chat.info() is None
+
+
+def test_corrupt_state_is_reported_and_can_be_removed(chat, sql):
+    chat.put_checkpoint(1)
+    sql("UPDATE checkpoints SET approval_json = '{'")
+    with pytest.raises(CorruptMessage, match="'c'"):
+        chat.take_checkpoint()
+    assert chat.remove_checkpoint()
+
+
+def test_an_inbox_lists_the_oldest_first(store, chat):
+    store.conversation("d", "ann").put_checkpoint({"plain": 1})
+    asked = approval(request={"why": b"\0"}, state=(1, 2))
+    assert store.conversation("c", "ann").request_approval(asked)
+    chat.request_approval(approval("p0", "c0", requested_at=datetime(2020, 1, 1)))
+    oldest, plain, found = store.pending_approvals("ann")
+    assert (oldest.id, plain.id, plain.state) == ("p0", "pause", {"plain": 1})
+    assert (found.calls, found.request, found.state) == (asked.calls, asked.request, asked.state)
+    assert (found.conversation_id, found.user_id) == ("c", "ann")
+    assert found.requested_at <= datetime.now(UTC)
+    assert chat.approvals() == [found, oldest]
+
+
+def test_asking_again_about_the_same_calls_leaves_one_approval(chat):
+    for id in ("p1", "p1", "retried"):
+        chat.request_approval(approval(id))
+    assert pending(chat) == ["retried"]
+
+
+def test_a_request_never_overwrites_or_spoils_the_pause_state(chat):
+    for call in (ToolCall("f", {}), ToolCall("", {}, "c"), ToolCall("f", [1], "c"), {"id": "c"}):
+        with pytest.raises(InvalidInput):
+            chat.request_approval(Approval("p", [call]))
+    chat.put_checkpoint("mine")
+    with pytest.raises(InvalidInput, match="put_checkpoint"):
+        chat.request_approval(approval())
+    assert (chat.approvals(), chat.get_checkpoint()) == ([], "mine")
+
+
+def test_withdrawing(chat):
+    chat.request_approval(approval("p1", "c1"))
+    chat.request_approval(approval("p12", "c2"))
+    chat.withdraw_approvals("p12")
+    assert pending(chat) == ["p1"]
+    chat.withdraw_approvals(["p1", "unknown"])
+    assert chat.get_checkpoint() is None
+    with pytest.raises(StaleApproval):
+        chat.claim_approval(approval())
+    assert chat.claims() == []
+
+
+@pytest.mark.parametrize(
+    "claim", [lambda chat: chat.claim_approval(approval()), lambda chat: chat.start_call(CALL)]
+)
+def test_one_claimant_wins(chat, claim):
+    chat.request_approval(approval())
+    outcomes = at_once(6, lambda _: claim(chat))
+    assert sum(isinstance(outcome, AlreadyClaimed) for outcome in outcomes) == 5
+    assert len(chat.claims()) == 1
+
+
+def test_an_answer_sent_again_does_not_approve_the_next_call(chat):
+    chat.request_approval(approval())
+    chat.claim_approval(approval())
+    assert not chat.request_approval(approval())
+    chat.request_approval(approval("p2", "c2"))
+    with pytest.raises(AlreadyClaimed):
+        chat.claim_approval(approval())
+    assert pending(chat) == ["p2"]
+
+
+def test_a_released_answer_does_not_take_another_pause_with_the_same_id(chat):
+    chat.request_approval(approval("p", "c2"))
+    with pytest.raises(StaleApproval):
+        chat.claim_approval(approval("p", "c1"))
+    assert (pending(chat), chat.claims()) == (["p"], [])
+
+
+def test_a_claim_without_an_outcome_blocks_until_it_is_released(chat):
+    chat.request_approval(approval())
+    holder = chat.claim_approval(approval())
+    assert chat.claim_approval(approval(), holder=holder) == holder
+    chat.start_call(CALL)
+    chat.prune_checkpoints(0)
+    assert [(c.call_id, c.started, c.outcome) for c in chat.claims()] == [("c1", True, None)]
+    for again in (
+        lambda: chat.start_call(CALL),
+        lambda: chat.claim_approval(approval(), holder=holder),
+    ):
+        with pytest.raises(AlreadyClaimed, match="release_claim"):
+            again()
+    assert (chat.release_claim("c1"), chat.release_claim("c1")) == (True, False)
+    chat.start_call(CALL)
+    chat.finish_call("c1", "done")
+    assert [claim.outcome for claim in chat.claims()] == ["done"]
+
+
+def test_a_rejected_call_cannot_start(chat):
+    chat.claim_approval(approval(), must_be_pending=False)
+    chat.finish_call("c1", "rejected")
+    with pytest.raises(AlreadyClaimed):
+        chat.start_call(CALL)
+
+
+def test_scope_tells_reused_call_ids_apart(chat):
+    chat.start_call(CALL, "message 1")
+    chat.start_call(CALL, "message 2")
+    assert chat.release_claim("c1")
+    assert [claim.scope for claim in chat.claims()] == ["message 1"]

@@ -1,0 +1,40 @@
+from chatkeep import Trim
+from tests.core.kit import system, turns
+
+
+def test_making_a_store_and_handles_does_no_io(connect, proxy):
+    store = connect(proxy.url)
+    for number in range(1000):
+        store.conversation(number, "ann", Trim())
+    assert proxy.connections == 0
+
+
+def test_a_read_or_an_append_is_one_round_trip(connect, proxy):
+    store = connect(proxy.url, pool_size=1)
+    chat = store.conversation("c", "ann")
+    chat.add([system("rules"), *turns(30)])
+    calls = {
+        "add": lambda: chat.add(turns(1)),
+        "add many": lambda: chat.add(turns(500)),
+        "add with the pinned message": lambda: chat.add([system("rules"), *turns(1)]),
+        "messages": chat.messages,
+        "transcript": lambda: chat.messages(include_compacted=True, limit=5),
+        "window": chat.window,
+        "system_message": chat.system_message,
+        "is_full": chat.is_full,
+        "info": chat.info,
+        "get_checkpoint": chat.get_checkpoint,
+        "list": lambda: store.list_conversations("ann"),
+        "search": lambda: store.search("q7", "ann"),
+    }
+    trips = {}
+    for name, call in calls.items():
+        call()  # prepares the statement
+        proxy.round_trips = 0
+        call()
+        trips[name] = proxy.round_trips
+    assert trips == dict.fromkeys(calls, 1)
+
+    proxy.round_trips = 0
+    assert store.conversation("new").add(turns(1)) == 2
+    assert proxy.round_trips == 1
