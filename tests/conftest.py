@@ -33,7 +33,7 @@ def server_url():
     if given := os.environ.get("CHATKEEP_TEST_URL"):
         yield given
     else:
-        with Server() as server:
+        with Server(fsync="off") as server:
             yield server.url()
 
 

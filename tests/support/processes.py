@@ -1,5 +1,6 @@
 """What the rigs share: ports, URLs, waiting, and servers that cannot outlive the test run."""
 
+import multiprocessing
 import os
 import shutil
 import signal
@@ -7,6 +8,7 @@ import socket
 import subprocess
 import tempfile
 import time
+import traceback
 from pathlib import Path
 from urllib.parse import quote, urlencode
 
@@ -52,6 +54,40 @@ def process_table():
     listing = subprocess.check_output(["ps", "-Aww", "-o", "pid=,ppid=,stat=,args="], text=True)
     rows = (line.split(None, 3) for line in listing.splitlines())
     return [(int(row[0]), int(row[1]), row[-1]) for row in rows if not row[2].startswith("Z")]
+
+
+class Child:
+    """`function(*args)` in a forked process. `result()` returns what it did, or raises."""
+
+    def __init__(self, function, *args):
+        context = multiprocessing.get_context("fork")
+        self._results, sender = context.Pipe(duplex=False)
+
+        def report():
+            try:
+                sender.send((function(*args), None))
+            except BaseException:
+                sender.send((None, traceback.format_exc()))
+
+        self._process = context.Process(target=report, daemon=True)
+        self._process.start()
+        sender.close()
+
+    def result(self, timeout=120):
+        try:
+            if not self._results.poll(timeout):
+                raise TimeoutError(f"the child was still running after {timeout} s")
+            result, failure = self._results.recv()
+        finally:
+            self.kill()
+        if failure:
+            raise ChildProcessError(failure)
+        return result
+
+    def kill(self):
+        self._process.kill()
+        self._process.join()
+        self._results.close()
 
 
 class Daemon:

@@ -13,6 +13,7 @@
 
 A fault strikes once, on the first request that contains its bytes (by default, the next request).
 Match on a parameter: the text of a prepared statement is sent only once, and apart from its run.
+With `skip=n` it lets n such requests pass first, and `proxy.disarm()` calls off what has not struck.
 """
 
 import socket
@@ -35,6 +36,7 @@ class Fault:
     reaches_server: bool
     drops_client: bool
     held: bool = False
+    skip: int = 0
     triggered: threading.Event = field(default_factory=threading.Event)
     released: threading.Event = field(default_factory=threading.Event)
     answered: threading.Event = field(default_factory=threading.Event)
@@ -63,14 +65,18 @@ class Proxy:
         )
         self._acceptor = _in_background(self._accept)
 
-    def drop_before(self, marker=b""):
-        return self._arm(Fault(marker, reaches_server=False, drops_client=True))
+    def drop_before(self, marker=b"", skip=0):
+        return self._arm(Fault(marker, reaches_server=False, drops_client=True, skip=skip))
 
-    def drop_after(self, marker=b""):
-        return self._arm(Fault(marker, reaches_server=True, drops_client=True))
+    def drop_after(self, marker=b"", skip=0):
+        return self._arm(Fault(marker, reaches_server=True, drops_client=True, skip=skip))
 
-    def hold(self, marker=b"", drop_client=False):
-        return self._arm(Fault(marker, reaches_server=True, drops_client=drop_client, held=True))
+    def hold(self, marker=b"", drop_client=False, skip=0):
+        return self._arm(Fault(marker, True, drop_client, held=True, skip=skip))
+
+    def disarm(self):
+        with self._lock:
+            self._faults = [fault for fault in self._faults if fault.triggered.is_set()]
 
     def stall(self):
         """Pass nothing in either direction, on old and new connections, until `resume`."""
@@ -151,8 +157,10 @@ class Proxy:
             link.server_spoke_last = False
             for fault in self._faults:
                 if not fault.triggered.is_set() and fault.marker in request:
-                    fault.triggered.set()
-                    return fault
+                    fault.skip -= 1
+                    if fault.skip < 0:
+                        fault.triggered.set()
+                        return fault
         return None
 
     def _pass_replies(self, link):

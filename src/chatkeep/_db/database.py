@@ -36,9 +36,9 @@ class Database:
 
     def run(self, start: Callable[[], Op[T]], mode: Mode) -> Plan[T]:
         """Carry out an operation on our tables. `start` must be safe to call again."""
-        if not self.ready:
-            yield from self._provision()
         try:
+            if not self.ready:
+                yield from self._provision()
             return (yield from self.attempt(start, mode))
         except DatabaseError as error:
             if error.sqlstate == _NO_PRIVILEGE:

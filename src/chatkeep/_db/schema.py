@@ -36,6 +36,10 @@ _COLUMNS: Final = """
 """
 # Not citus_is_coordinator(), which is false on a coordinator that has no workers yet.
 _IS_WORKER: Final = "SELECT groupid <> 0 FROM pg_catalog.pg_dist_local_group"
+_IS_SPREAD: Final = """
+    SELECT 1 FROM pg_catalog.pg_dist_partition
+    WHERE logicalrelid = to_regclass($1) AND partmethod = 'h'
+"""
 _OWN_PAUSES: Final = """
     INSERT INTO {conversations} (message_key) SELECT session_id FROM {pauses} ON CONFLICT DO NOTHING
 """
@@ -142,14 +146,15 @@ def migrate(tables: Tables, pauses: bool, distributed: bool) -> Op[Found]:
         yield (Script(_migrations_after(found.version)),)
     if pauses and not found.columns["pauses"]:
         yield (Script(_sql("pauses")),)
-    if distributed:
-        yield from _distribute(tables, found.has_pauses or not found.columns["pauses"])
-    elif pauses or not found.is_current:
+    if pauses or not found.is_current:
         if (yield from count_unnumbered()):
             yield (Script(_sql("number_rows")),)
             yield from derive_missing_titles()
         if found.has_pauses:
             yield (_OWN_PAUSES,)
+    # A table that is new must join the others, if those are distributed already.
+    if pauses and found.on_citus and (distributed or (yield _IS_SPREAD, tables.names["messages"])):
+        yield from _distribute(tables, found.has_pauses or not found.columns["pauses"])
     return (yield from inspect(tables))
 
 
@@ -172,12 +177,7 @@ def _distribute(tables: Tables, with_pauses: bool) -> Op[None]:
     first = tables.names["conversations"]
     for key, column in keys.items():
         name = tables.names[key]
-        done = yield (
-            "SELECT 1 FROM pg_dist_partition WHERE logicalrelid = to_regclass($1) "
-            "AND partmethod = 'h'",
-            name,
-        )
-        if not done:
+        if not (yield _IS_SPREAD, name):
             beside = "none" if name == first else first
             yield (
                 Script(
