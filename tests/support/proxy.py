@@ -13,7 +13,7 @@
 
 A fault strikes once, on the first request that contains its bytes (by default, the next request).
 Match on a parameter: the text of a prepared statement is sent only once, and apart from its run.
-With `skip=n` it lets n such requests pass first, and `proxy.disarm()` calls off what has not struck.
+With `skip=n` it lets n such requests pass first. `proxy.disarm()` calls off those yet to strike.
 """
 
 import socket
