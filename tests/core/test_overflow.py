@@ -1,5 +1,6 @@
 import asyncio
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -69,6 +70,38 @@ def test_trimming_keeps_the_visible_list_short(store, sql):
         chat.pop()
     [(ranges,)] = sql("SELECT cardinality(visible) FROM chat_messages_conversations")
     assert ranges <= 4
+
+
+@pytest.mark.parametrize(
+    ("act", "left"),
+    [
+        (lambda chat: chat.add(user("late")), ["q1", "a1", "late"]),
+        (lambda chat: chat.add(system("late")), ["late", "q1", "a1"]),
+        (lambda chat: chat.replace(turns(1, 7)), ["q7", "a7"]),
+        (lambda chat: (chat.delete(), chat.add(turns(2, 7))), ["q7", "a7", "q8", "a8"]),
+    ],
+)
+def test_a_trim_undoes_nothing_that_happened_since_it_read(chat, act, left):
+    class Interrupted:
+        def plan(self, backlog):
+            if not backlog.forced:
+                return None
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(act, chat).result()
+            return Compaction(1)
+
+    chat.add(turns(2))
+    chat.compact(Interrupted())
+    assert texts(chat.messages()) == left
+
+
+def test_a_trim_whose_reply_is_lost_still_says_what_it_hid(connect, proxy):
+    chat = connect(proxy.url).conversation("c")
+    chat.add(turns(3))
+    fault = proxy.drop_after(b'{"[3,')
+    assert chat.compact(Trim()).messages == turns(1)
+    assert fault.triggered.is_set()
+    assert chat.messages() == turns(2, 1)
 
 
 def test_the_summary_rolls(store):

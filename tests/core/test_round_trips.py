@@ -9,6 +9,15 @@ def test_making_a_store_and_handles_does_no_io(connect, proxy):
     assert proxy.connections == 0
 
 
+def test_an_add_that_trims_is_three_round_trips(connect, proxy):
+    chat = connect(proxy.url, pool_size=1).conversation("c", overflow=Trim())
+    chat.add(turns(30))
+    proxy.round_trips = 0
+    chat.add(turns(1, 30))
+    assert proxy.round_trips == 3
+    assert chat.messages() == turns(10, 21)
+
+
 def test_a_read_or_an_append_is_one_round_trip(connect, proxy):
     store = connect(proxy.url, pool_size=1)
     chat = store.conversation("c", "ann")

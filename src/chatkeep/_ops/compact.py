@@ -7,15 +7,16 @@ from collections.abc import Awaitable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from functools import partial
+from itertools import count
 from typing import Final
 
 from chatkeep._codec import encode
-from chatkeep._db.rows import bigints
+from chatkeep._db.rows import Rows, bigints, dump_spans
 from chatkeep._db.spans import close, pack, reopen, unpack
-from chatkeep._db.wire import Op
+from chatkeep._db.wire import Mode, Op
 from chatkeep._ops.handle import Handle, check_handler
-from chatkeep._ops.head import Head, change, insert
-from chatkeep._ops.read import VISIBLE, read_stamped, select
+from chatkeep._ops.head import HEAD_COLUMNS, Head, change, insert
+from chatkeep._ops.read import COLUMNS, FROM_VISIBLE, read_stamped, select
 from chatkeep.errors import ChatkeepError
 from chatkeep.message import Message
 from chatkeep.overflow import Backlog, Compaction, OverflowHandler, Summarizer
@@ -24,6 +25,16 @@ from chatkeep.records import Compacted
 from chatkeep.turns import cut_between_turns, preamble_length
 
 _TRIES: Final = 3
+_SNAPSHOT: Final = f"""
+    SELECT {COLUMNS}, c.created_at, c.message_count, c.last_position, c.revision, c.receipts
+    {FROM_VISIBLE}
+"""
+# Appends since the snapshot change no revision, and fall in the visible list's open range.
+_SHOW_IF_UNCHANGED: Final = """
+    UPDATE {conversations} SET visible = $4::text::int8range[], revision = $3, receipts = $5
+    WHERE message_key = $1 AND created_at = $2 AND revision + 1 = $3
+"""
+_HEAD: Final = f"SELECT {HEAD_COLUMNS} FROM {{conversations}} WHERE message_key = $1"
 _STORED: Final = """
     SELECT position FROM {messages} WHERE message_key = $1 AND position = ANY($2::bigint[])
 """
@@ -40,7 +51,7 @@ def compact(
     handler = check_handler(handler or chat.overflow)
     forced = not only_if_over
     for _ in range(_TRIES):
-        rows = yield from select(chat, VISIBLE, chat.id)
+        rows = yield from select(chat, _SNAPSHOT, chat.id)
         visible = read_stamped(rows)
         lead = preamble_length(visible)
         preamble, rest = visible[:lead], visible[lead:]
@@ -54,8 +65,10 @@ def compact(
                 break
             leaving = [message for message in preamble if message.summary] + leaving
             done = Compacted(done.messages, (yield from summarize(asked, list(leaving))))
-        era = rows.value(5), rows.value(6)
-        if (yield from change(chat, partial(_hide, chat, era, visible, leaving, done), bool)):
+        seen = _head_of(rows)
+        if done.summary is None and (yield from _show_only(chat, seen, preamble + rest[cut:])):
+            return done
+        if (yield from change(chat, partial(_hide, chat, seen.era, visible, leaving, done), bool)):
             return done
         # Someone else has erased or compacted something meanwhile.
         forced = False
@@ -68,6 +81,30 @@ def log_not_compacted(chat: Handle, error: Exception) -> None:
     logging.getLogger("chatkeep").warning(
         "conversation %r was not compacted (%s); chat.compact() raises the error", chat.id, cause
     )
+
+
+def _head_of(snapshot: Rows) -> Head:
+    """As much of the head as it takes to tell whether the conversation has changed since."""
+    created_at, total, last_position, revision, receipts = map(snapshot.value, range(5, 10))
+    return Head(None, created_at, total, last_position, [], None, None, revision, receipts)
+
+
+def _show_only(chat: Handle, seen: Head, staying: list[Message]) -> Plan[bool]:
+    """Trim in one statement, which works unless more than appends have happened since `seen`."""
+    visible = reopen(pack(message.position or 0 for message in staying), seen.last_position)
+    seen.sign()
+    values = chat.id, seen.created_at, seen.revision, dump_spans(visible), seen.receipts
+    tries = count()
+
+    def op() -> Op[bool]:
+        is_retry = next(tries) > 0
+        if (yield _SHOW_IF_UNCHANGED, *values).affected:
+            return True
+        if is_retry and (rows := (yield _HEAD, chat.id)):
+            return Head.from_row(rows.all()[0]).includes(seen)
+        return False
+
+    return (yield from chat._db.run(op, Mode.WRITE))
 
 
 def _hide(

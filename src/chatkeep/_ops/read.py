@@ -22,15 +22,15 @@ SPAN: Final = """
     SELECT * FROM {messages} WHERE message_key = $1
     AND position >= lower(span) AND position < upper(span)
 """
-_FROM_VISIBLE: Final = f"""
+FROM_VISIBLE: Final = f"""
     FROM {{conversations}} c LEFT JOIN LATERAL (
         SELECT m.* FROM unnest(c.visible) AS span, LATERAL ({SPAN} ORDER BY position, id) m
     ) m ON true
     WHERE c.message_key = $1
 """
 ERA: Final = "c.created_at, c.last_position - c.message_count"
-VISIBLE: Final = f"SELECT {COLUMNS}, {ERA} {_FROM_VISIBLE}"
-_VISIBLE_BARE: Final = f"SELECT c.user_id, m.message_json, m.id {_FROM_VISIBLE}"
+VISIBLE: Final = f"SELECT {COLUMNS} {FROM_VISIBLE}"
+_VISIBLE_BARE: Final = f"SELECT c.user_id, m.message_json, m.id {FROM_VISIBLE}"
 TRANSCRIPT: Final = f"""
     SELECT {COLUMNS}, m.position <@ c.visible AS shown
     FROM (SELECT user_id, (SELECT range_agg(span) FROM unnest(visible) span) AS visible
