@@ -14,6 +14,7 @@ from chatkeep.records import Erased
 
 _CONVERSATIONS_PER_BATCH: Final = 100
 _MESSAGES_PER_BATCH: Final = 5000
+_ANY_LEFT: Final = "SELECT 1 FROM {conversations} WHERE message_key = ANY($1::text[]) LIMIT 1"
 
 
 def delete_user(store: Catalog, user_id: Id, *, dry_run: bool = False) -> Plan[Erased]:
@@ -41,6 +42,8 @@ def idle_since(store: Catalog, idle_for: timedelta) -> Plan[datetime]:
 
 def _erase(store: Catalog, condition: str, value: object, dry_run: bool) -> Plan[Erased]:
     after, batch = "", list[str]()
+    # What the last try at this batch erased. It may have committed, and its reply been lost.
+    tried: list[tuple[list[str], int]] = []
 
     def find() -> Op[list[tuple[Any, ...]]]:
         rows = yield (
@@ -58,11 +61,16 @@ def _erase(store: Catalog, condition: str, value: object, dry_run: bool) -> Plan
             RETURNING message_key""",
             *(value, texts(batch)),
         )
-        return len(rows), (yield from erase_content(store._db, rows.column(0)))
+        if rows:
+            tried[:] = [(rows.column(0), (yield from erase_content(store._db, rows.column(0))))]
+        elif not tried or (yield _ANY_LEFT, texts(tried[0][0])):
+            return 0, 0
+        return len(tried[0][0]), tried[0][1]
 
     conversations = messages = 0
     while found := (yield from store._db.run(find, Mode.READ)):
         batch, size = [], 0
+        tried.clear()
         for after, count in found:
             batch.append(after)
             size += count
