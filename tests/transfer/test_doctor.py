@@ -64,9 +64,9 @@ def test_missing_rights_are_listed(store, sql, url):
             connection.execute(f"SET ROLE {role}")
             assert [check for check, _ in faults(Store(connection))] == ["rights"]
             sql(f"GRANT SELECT, INSERT, UPDATE ON ALL TABLES IN SCHEMA {schema} TO {role}")
-            found = faults(Store(connection))
+            found = [detail for check, detail in faults(Store(connection)) if check == "rights"]
         assert len(found) == 7
-        assert all("lacks DELETE" in detail and "--role" in detail for _, detail in found)
+        assert all("lacks DELETE" in detail and "--role" in detail for detail in found)
     finally:
         sql(f"DROP OWNED BY {role}")
         sql(f"DROP ROLE {role}")

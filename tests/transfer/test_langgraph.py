@@ -8,6 +8,9 @@ from typing import Annotated, Any, TypedDict
 
 import psycopg
 import pytest
+from langchain.agents import create_agent
+from langchain.agents.middleware import HumanInTheLoopMiddleware
+from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage, HumanMessage
 from langgraph.channels.delta import DeltaChannel
 from langgraph.checkpoint.postgres import PostgresSaver
@@ -15,7 +18,7 @@ from langgraph.graph import START, StateGraph, add_messages
 from langgraph.types import Command, interrupt
 
 from chatkeep import Message, Store
-from chatkeep_langchain import ChatkeepSaver
+from chatkeep_langchain import ApprovalMiddleware, ChatkeepSaver
 from tests.conftest import CITUS
 
 CONFIG = {"configurable": {"thread_id": "t"}}
@@ -115,6 +118,34 @@ def test_a_paused_thread_carries_on(stock, store, other, state, monkeypatch):
     assert ours[0][2]["order"] == Order(99)
     assert store.conversation("t").info().message_count == 14
     assert "has changed since" in store.import_from("langgraph").problems[0].cause
+
+
+def test_an_agent_that_waits_for_approval_runs_its_tool_after_the_move(stock, store):
+    refunded = []
+
+    def refund(order: int) -> str:
+        """Refund an order."""
+        refunded.append(order)
+        return "refunded"
+
+    class Model(GenericFakeChatModel):
+        def bind_tools(self, *_, **__):
+            return self
+
+    call = {"name": "refund", "args": {"order": 7}, "id": "c1"}
+    model = Model(messages=iter([AIMessage("", tool_calls=[call]), AIMessage("Done")]))
+
+    def agent(middleware, saver):
+        return create_agent(model, [refund], middleware=[middleware], checkpointer=saver)
+
+    guarded = {"refund": True}
+    agent(HumanInTheLoopMiddleware(guarded), stock).invoke({"messages": ["Refund 7"]}, CONFIG)
+    assert store.import_from("langgraph").problems == []
+    moved = agent(ApprovalMiddleware(store, interrupt_on=guarded), ChatkeepSaver(store))
+    moved.invoke(Command(resume={"decisions": [{"type": "approve"}]}), CONFIG)
+    assert refunded == [7]
+    texts = [message.text for message in store.conversation("t").messages()]
+    assert texts == ["Refund 7", "", "refunded", "Done"]
 
 
 def test_a_taken_id_and_a_bad_thread_cost_only_themselves(stock, store, sql, bouncer_url):

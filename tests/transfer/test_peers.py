@@ -26,7 +26,7 @@ LANGCHAIN = [
     AIMessage("", tool_calls=[{"name": "f", "args": {"a": 1}, "id": "c1"}]),
     ToolMessage("42", tool_call_id="c1", artifact={"rows": [1]}, status="error"),
     AIMessage("42", usage_metadata={"input_tokens": 1, "output_tokens": 2, "total_tokens": 3}),
-    AIMessage("Plain"),
+    AIMessage("Text", additional_kwargs={"refusal": None}, response_metadata={"model": "m"}),
     SystemMessage("A later note"),
     CustomMessage("Hm", role="critic"),
 ]

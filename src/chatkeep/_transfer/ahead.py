@@ -16,10 +16,10 @@ class ReadAhead(Generic[T]):
 
     def __init__(self, items: Generator[T, None, None]) -> None:
         self._items = items
-        self._coming = self._ask()
+        self._ask()
 
-    def _ask(self) -> Future[T | None]:
-        coming: Future[T | None] = Future()
+    def _ask(self) -> None:
+        coming = self._coming = Future[T | None]()
         coming.set_running_or_notify_cancel()
 
         def fetch() -> None:
@@ -32,13 +32,12 @@ class ReadAhead(Generic[T]):
 
         # A daemon, so that an interrupted program need not wait for its source.
         Thread(target=fetch, name="chatkeep-import", daemon=True).start()
-        return coming
 
     def next(self) -> Plan[T | None]:
         """The next item, or None at the end."""
         item: T | None = yield Future.result, asyncio.wrap_future, (self._coming,)
         if item is not None:
-            self._coming = self._ask()
+            self._ask()
         return item
 
     def __enter__(self) -> Self:

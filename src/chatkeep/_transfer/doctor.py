@@ -95,4 +95,4 @@ def _check_rows(db: Database, progress: Progress | None) -> Plan[tuple[list[str]
         faults.append(
             f"another program wrote {foreign} rows of the message table; stop it, and {_MIGRATE}"
         )
-    return faults, f"{report.messages} messages in {report.conversations} conversations are sound"
+    return faults, f"none is corrupt (messages read: {report.messages:,})"

@@ -99,7 +99,12 @@ def _read_foreign(
         yield Problem(place, "not UTF-8; save the file as UTF-8")
         return
     except (ValueError, RecursionError) as error:
-        yield Problem(place, f"not JSON ({error}); each line must be one whole JSON object")
+        cause = (
+            f"{error.msg}, at offset {error.pos}"
+            if isinstance(error, json.JSONDecodeError)
+            else error
+        )
+        yield Problem(place, f"not JSON ({cause}); each line must be one whole JSON object")
         return
     if isinstance(data, dict) and isinstance(data.get("messages"), list):
         yield from _read_openai(place, data, owner, name_of)

@@ -6,27 +6,24 @@ import msgspec
 from langchain_core.messages import messages_from_dict
 
 from chatkeep import Message
-from chatkeep_langchain.messages import to_core
+from chatkeep_langchain.messages import KEY, to_core
 
 _ROLES: Final = {"human": "user", "ai": "assistant", "system": "system"}
-
-
-class _Empty(msgspec.Struct, forbid_unknown_fields=True, gc=False):
-    pass
+_REPORTED: Final = "additional_kwargs", "response_metadata", "usage_metadata"
 
 
 class _Text(msgspec.Struct, forbid_unknown_fields=True, gc=False):
-    """A message that has text and nothing that only LangChain knows."""
+    """A message that has text, and at most what a provider reports about a reply."""
 
     type: Literal["human", "ai", "system"]
     content: str
     name: str | None = None
     id: str | None = None
-    additional_kwargs: _Empty | None = None
-    response_metadata: _Empty | None = None
+    additional_kwargs: dict[Literal["refusal"], None] | None = None
+    response_metadata: dict[str, Any] | None = None
     tool_calls: tuple[()] | None = None
     invalid_tool_calls: tuple[()] | None = None
-    usage_metadata: None = None
+    usage_metadata: dict[str, Any] | None = None
 
 
 class _Row(msgspec.Struct, gc=False):
@@ -42,7 +39,13 @@ def from_json(text: str) -> Message:
     try:
         row = _read_text(text)
         if row.type == (data := row.data).type:
-            return Message(_ROLES[data.type], data.content, data.name, message_id=data.id)
+            message = Message(_ROLES[data.type], data.content, data.name, message_id=data.id)
+            if not (data.additional_kwargs or data.response_metadata or data.usage_metadata):
+                return message
+            if data.type == "ai":
+                fields = {name: value for name in _REPORTED if (value := getattr(data, name))}
+                message.native = {KEY: {"fields": fields}}
+                return message
     except msgspec.ValidationError:
         pass
     return to_core(messages_from_dict([msgspec.json.decode(text)])[0])
