@@ -40,6 +40,11 @@ class ApprovalMiddleware(HumanInTheLoopMiddleware[Any, Any, Any]):
         super().__init__(interrupt_on, **options)
         self.store = store
 
+    @property
+    def name(self) -> str:
+        # The name of its node, on which a thread that paused under the stock class is waiting.
+        return HumanInTheLoopMiddleware.__name__
+
     def _chat(self) -> Conversation:
         return conversation_of(self.store, get_config())
 
