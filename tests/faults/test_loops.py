@@ -168,6 +168,18 @@ def test_ctrl_c_stops_a_write_and_the_store_goes_on(name, backends, blocked, int
     assert transcript(door.store, "k") == ["first", "next"]
 
 
+def test_ctrl_c_while_waiting_for_a_connection_loses_none(
+    backends, blocked, interrupt, threads, open_store
+):
+    chat = open_store(backends.url, pool_size=1, retry_for=0).conversation("k")
+    chat.add(HELLO)
+    with blocked("k"):
+        write = threads.submit(chat.add, HELLO)
+        wait_until(lambda: backends.states() == ["active"])
+        interrupt(lambda: True, chat.messages)
+    assert write.result() == len(chat.messages()) == 2
+
+
 def test_ctrl_c_keeps_a_callers_pooled_connection(store, backends, blocked, interrupt, open_store):
     with ConnectionPool(backends.url, min_size=1, open=False) as pool:
         chat = open_store(pool).conversation("k")

@@ -13,6 +13,7 @@ from tests.support.processes import wait_until
 from tests.support.refunds import APPROVE, refund_agent
 from tests.support.ways import thread, transcript
 
+COMMIT = b"COMMIT\0"
 CALL = ToolCall("refund", {"order": 7}, "c1")
 APPROVAL = Approval("a1", [CALL])
 TURN = [Message("user", "q"), Message("assistant", "a")]
@@ -28,12 +29,12 @@ def fragile(store, proxy, open_store):
 def sweep(request, proxy, threads):
     """Yields each result of `act(key)`, after `prepare(key)`, with its nth request broken."""
 
-    def sweep(prepare, act):
+    def sweep(prepare, act, marker=b""):
         for skip in itertools.count():
             key = f"k{skip}"
             prepare(key)
             late = request.param == "request late"
-            fault = proxy.hold(drop_client=True, skip=skip) if late else proxy.drop_after(skip=skip)
+            fault = proxy.hold(marker, True, skip) if late else proxy.drop_after(marker, skip)
             call = threads.submit(act, key)
             # The retry either overtakes the held request, or waits for the lock that it holds.
             while not wait([call], 0.05).done and not fault.triggered.is_set():
@@ -150,7 +151,7 @@ def test_an_approved_tool_runs_once(sweep, store, fragile):
         [approval] = store.conversation(key).approvals()
         resume(fragile, agent, thread(key), approval.id, APPROVE)
 
-    for key, _ in sweep(lambda key: agent.invoke({"messages": key}, thread(key)), approve):
+    for key, _ in sweep(lambda key: agent.invoke({"messages": key}, thread(key)), approve, COMMIT):
         assert refunds.count(key) == 1
         assert transcript(store, key) == [key, "", "Refunded", "Done"]
         assert [claim.outcome for claim in store.conversation(key).claims()] == ["done"]
@@ -172,7 +173,7 @@ def test_a_lost_commit_is_recognised_after_other_writes(
     chat = store.conversation("k")
     chat.add(TURN)
     fragile.conversation("k").info()
-    proxy.drop_after(b"COMMIT\0")
+    proxy.drop_after(COMMIT)
     retry = proxy.hold(b"BEGIN", skip=1)
     call = threads.submit(fragile.conversation("k").pop)
     wait_until(retry.triggered.is_set)
@@ -184,6 +185,14 @@ def test_a_lost_commit_is_recognised_after_other_writes(
     else:
         with pytest.raises(ChatkeepError, match="too many writes have followed"):
             call.result()
+    assert texts(chat) == ["q"]
+
+
+def test_a_commit_that_never_arrives_does_not_hold_the_conversation(store, proxy, open_store):
+    store.conversation("k").add(TURN)
+    chat = open_store(proxy.url, timeout=2).conversation("k")
+    proxy.hold(COMMIT, drop_client=True)
+    assert chat.pop() == TURN[1]
     assert texts(chat) == ["q"]
 
 

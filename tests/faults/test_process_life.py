@@ -77,6 +77,13 @@ def test_a_dropped_store_closes_its_connections(backends):
     assert wait_until(lambda: backends.states() == [])
 
 
+def test_old_connections_are_retired(backends, open_store, monkeypatch):
+    monkeypatch.setattr("chatkeep._db.own_pool._LIFETIME", (0, 0))
+    chat = open_store(backends.url, pool_size=1).conversation("k")
+    assert [chat.add(Message("user", "q")) for _ in range(3)] == [1, 2, 3]
+    assert wait_until(lambda: backends.states() == [])
+
+
 def test_a_closed_store_says_so(way, backends):
     with Store(backends.url) as store:
         door = way(store)
