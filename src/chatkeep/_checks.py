@@ -43,6 +43,8 @@ def check_text(value: object, what: str, max_bytes: int = MAX_ID_BYTES) -> str:
 
 
 def check_id(value: object, what: str) -> str:
+    if type(value) is str and 0 < len(value) <= MAX_ID_BYTES // 4 and value.isprintable():
+        return value
     if isinstance(value, UUID) or (type(value) is int and value.bit_length() < 4 * MAX_ID_BYTES):
         value = str(value)
     elif type(value) is int:

@@ -1,6 +1,6 @@
 """Messages and other values to JSON text and back, with nothing lost."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from hashlib import blake2b
 from typing import Any, Final
 
@@ -61,7 +61,10 @@ def encode(message: Message, number: int = 0) -> bytes:
 def _may_be_deep(message: Message, row: bytes) -> bool:
     # Each level takes two brackets, so only a row with much besides its text needs counting.
     text = len(message.content) if isinstance(message.content, str) else 0
-    return len(row) - text > 2 * MAX_DEPTH and row.count(b"{") + row.count(b"[") > MAX_DEPTH
+    return (
+        len(row) - text > 2 * MAX_DEPTH
+        and row.count(b"}", text) + row.count(b"]", text) > MAX_DEPTH
+    )
 
 
 def _encode_escaped(message: Message, path: str) -> bytes:
@@ -101,6 +104,14 @@ def _check_fields(given: Message, read: Message, path: str) -> None:
 
 def _is_empty(value: object) -> bool:
     return isinstance(value, list | dict) and not value
+
+
+def decode_all(rows: list[bytes], read_ids: Callable[[], Iterable[int]]) -> list[Message]:
+    """The rows' ids are read only if one of them may have to be named."""
+    try:
+        return list(map(decode_plain, rows))
+    except BAD_DATA:
+        return list(map(decode, rows, read_ids()))
 
 
 def decode(row: bytes, row_id: int | None = None) -> Message:

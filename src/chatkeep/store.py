@@ -132,8 +132,6 @@ class Store(databases.Addressed):
         self, id: Id, user_id: UserId = UNSET, overflow: OverflowHandler | None = None
     ) -> Conversation:
         """A handle, which checks the owner on every call unless `user_id` is left out."""
-        if overflow is not None and not callable(getattr(overflow, "plan", None)):
-            raise InvalidInput("overflow must be a handler, such as Trim() or Summarize(fn)")
         key = check_id(id, "the conversation id")
         return Conversation(self._db, key, check_user(user_id), self.capacity, overflow)
 

@@ -126,6 +126,15 @@ def test_any_list_reads_back_equal(store, written):
     assert history.messages == written
 
 
+def test_messages_that_were_read_share_nothing_that_can_change(store):
+    history = ChatkeepHistory(store, "c")
+    history.add_messages([*SAMPLES.values(), AIMessage("a"), AIMessage("b")])
+
+    values = [value for message in history.messages for value in vars(message).values()]
+    containers = [value for value in values if isinstance(value, list | dict)]
+    assert len(set(map(id, containers))) == len(containers)
+
+
 def test_a_streamed_reply_is_an_ordinary_message(store):
     chunk = AIMessageChunk("Hel") + AIMessageChunk(
         "lo", tool_call_chunks=[{"name": "f", "args": '{"a": 1}', "id": "c1", "index": 0}]
@@ -190,7 +199,7 @@ def test_what_cannot_be_stored_is_refused_with_its_batch(store, bad, cause):
 
 
 def test_a_class_that_the_program_lacks_is_not_imported(store):
-    native = {"langchain": {"class": "antigravity.Ticket", "fields": {"priority": 2}}}
+    native = {"langchain": {"priority": 2}, "langchain_form": {"class": "antigravity.Ticket"}}
     store.conversation("c").add(Message("user", "Help", native=native))
 
     (read,) = ChatkeepHistory(store, "c").messages
@@ -199,7 +208,7 @@ def test_a_class_that_the_program_lacks_is_not_imported(store):
 
 def test_fields_of_the_wrong_shape_name_their_row(store):
     chat = store.conversation("c")
-    chat.add(Message("user", "Hi", native={"langchain": {"type": "nonsense"}}))
+    chat.add(Message("user", "Hi", native={"langchain_form": {"type": "nonsense"}}))
 
     with pytest.raises(CorruptMessage) as caught:
         ChatkeepHistory(store, "c").get_messages()

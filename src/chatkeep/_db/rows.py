@@ -7,6 +7,8 @@ change what a statement sends or returns.
 import re
 from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime, timedelta
+from functools import partial
+from itertools import repeat
 from struct import Struct
 from typing import Any, Final
 
@@ -65,10 +67,7 @@ def dump(value: object) -> bytes | None:
     return _int8(value)
 
 
-def _load_int(raw: bytes) -> int:
-    return int.from_bytes(raw, signed=True)
-
-
+_load_int: Final = partial(int.from_bytes, signed=True)
 _LOADERS: Final[dict[int, Callable[[bytes], Any]]] = {
     _BOOL: b"\1".__eq__,
     _BYTEA: bytes,
@@ -95,12 +94,13 @@ class Rows:
         return self._result.command_tuples or 0
 
     def raw(self, column: int) -> list[Any]:
-        get = self._result.get_value
-        return [get(row, column) for row in range(self._result.ntuples)]
+        return list(map(self._result.get_value, range(self._result.ntuples), repeat(column)))
 
     def column(self, column: int) -> list[Any]:
-        load = _LOADERS[self._result.ftype(column)]
-        return [None if raw is None else load(raw) for raw in self.raw(column)]
+        load, values = _LOADERS[self._result.ftype(column)], self.raw(column)
+        if None in values:
+            return [None if raw is None else load(raw) for raw in values]
+        return list(map(load, values))
 
     def value(self, column: int = 0, row: int = 0) -> Any:
         raw = self._result.get_value(row, column)

@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable
+from itertools import chain
 from typing import Final
 
 OPEN: Final = 2**63 - 1
@@ -24,7 +25,7 @@ def pack(positions: Iterable[int]) -> list[range]:
 
 
 def unpack(spans: Iterable[range]) -> list[int]:
-    return [position for span in spans for position in span]
+    return list(chain.from_iterable(spans))
 
 
 def holds(sorted_spans: list[range], position: int) -> bool:

@@ -92,6 +92,11 @@ class _Prepared:
 _prepared: Final[WeakKeyDictionary[AnyConnection, _Prepared]] = WeakKeyDictionary()
 
 
+def ask(request: tuple[Any, ...]) -> Op[Rows]:
+    """The operation of one statement."""
+    return (yield request)
+
+
 def converse(connection: AnyConnection, work: Work[T], borrowed: bool = False) -> PQGen[T]:
     """Carry out `work`. On a `borrowed` connection, writes join the caller's transaction."""
     pgconn = connection.pgconn
@@ -173,7 +178,7 @@ def _callers_begin(connection: AnyConnection) -> str:
 
 def send_script(pgconn: PGconn, sql: str, work: Work[Any], timeout: float) -> PQGen[PGresult]:
     pgconn.send_query(sql.encode())
-    return (yield from _reply(pgconn, work, timeout))
+    return _checked(pgconn, (yield from drain(pgconn, work, timeout)))
 
 
 def _execute(
@@ -186,20 +191,20 @@ def _execute(
     if isinstance(request[0], Script):
         return (yield from send_script(pgconn, work.tables.render(request[0]), work, timeout))
     sql, name = work.tables.statement(request[0])
-    values = [dump(value) for value in request[1:]]
+    values = list(map(dump, request[1:]))
     binary = [1] * len(values)
     if prepared is not None and prepared.misses < _MISSES_BEFORE_UNPREPARED:
         if name not in prepared.names:
             pgconn.send_prepare(name, sql)
             try:
-                yield from _reply(pgconn, work, timeout)
+                _checked(pgconn, (yield from drain(pgconn, work, timeout)))
             except DatabaseError as error:
                 if error.sqlstate != _ALREADY_PREPARED:
                     raise
             prepared.names.add(name)
         pgconn.send_query_prepared(name, values, binary, 1)
         try:
-            result = yield from _reply(pgconn, work, timeout)
+            result = _checked(pgconn, (yield from drain(pgconn, work, timeout)))
         except DatabaseError as error:
             if error.sqlstate != _NOT_PREPARED:
                 raise
@@ -209,7 +214,7 @@ def _execute(
             prepared.misses = 0
             return result
     pgconn.send_query_params(sql, values, None, binary, 1)
-    return (yield from _reply(pgconn, work, timeout))
+    return _checked(pgconn, (yield from drain(pgconn, work, timeout)))
 
 
 def drain(pgconn: PGconn, work: Work[Any], timeout: float) -> PQGen[PGresult | None]:
@@ -228,8 +233,7 @@ def drain(pgconn: PGconn, work: Work[Any], timeout: float) -> PQGen[PGresult | N
             last = result
 
 
-def _reply(pgconn: PGconn, work: Work[Any], timeout: float) -> PQGen[PGresult]:
-    result = yield from drain(pgconn, work, timeout)
+def _checked(pgconn: PGconn, result: PGresult | None) -> PGresult:
     if result is None:
         raise psycopg.OperationalError("no result")
     if result.status == _FATAL:

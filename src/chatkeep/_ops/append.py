@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from functools import partial
 from typing import Final
 
 from chatkeep._checks import UNSET, Id, check_id
@@ -9,7 +10,7 @@ from chatkeep._codec import digest, encode_batch
 from chatkeep._db.rows import texts
 from chatkeep._db.spans import close, reopen, without
 from chatkeep._db.titles import derive_title
-from chatkeep._db.wire import Mode, Op
+from chatkeep._db.wire import Mode, Op, ask
 from chatkeep._ops.batch import MessageLike, as_messages, filed_roles, pin_digest
 from chatkeep._ops.compact import compact, log_not_compacted
 from chatkeep._ops.handle import Handle, new_owner
@@ -25,11 +26,13 @@ _COUNT: Final = """
     derived_title = coalesce(c.derived_title, $4)
 """
 _MAY_WRITE: Final = "($3 OR c.user_id IS NOT DISTINCT FROM $2)"
+# The sets advance together, and the shorter is padded: only the first row gets the token.
 _THEN_INSERT: Final = """
     added AS (
         INSERT INTO {messages} (message_key, position, message_role, message_json, write_token)
-        SELECT $1, last_position - $5 + n, role, json, CASE WHEN n = 1 THEN $8::bigint END
-        FROM head, unnest($6::text[], $7::text[]) WITH ORDINALITY AS batch (role, json, n)
+        SELECT $1, generate_series(last_position - $5 + 1, last_position),
+            unnest($6::text[]), unnest($7::text[]), unnest(ARRAY[$8::bigint])
+        FROM head WHERE $5 > 0
     )
     SELECT message_count FROM head
 """
@@ -97,58 +100,64 @@ def _store(
     chat: Handle, batch: list[Message], rows: list[bytes], token: int, pin_system: bool
 ) -> Plan[int | None]:
     """The transcript's length, or None if this batch was stored before."""
-    roles = filed_roles(batch)
     title = derive_title(batch)
-    pins = {
-        number: pin_digest(message)
-        for number, message in enumerate(batch)
-        if message.role == "system" and pin_system and message.pinnable
-    }
-
-    def in_one_statement() -> Op[int | None]:
-        rest = [number for number in range(len(batch)) if number not in pins]
-        values = (
-            *(chat.id, new_owner(chat), chat.user_id is UNSET, title, len(rest)),
-            *(texts([roles[n] for n in rest]), texts([rows[n] for n in rest]), token),
+    roles = [message.role for message in batch]
+    pins: dict[int, int | None] = {}
+    expected: set[int | None] = set()
+    statement, sent_roles, sent_rows = _APPEND, roles, rows
+    if "system" in roles:
+        roles = sent_roles = filed_roles(batch)
+        pins = {n: pin_digest(m) for n, m in enumerate(batch) if pin_system and m.pinnable}
+    if pins:
+        statement, expected = _APPEND_IF_PINNED, set(pins.values())
+        sent_roles = [role for number, role in enumerate(roles) if number not in pins]
+        sent_rows = [row for number, row in enumerate(rows) if number not in pins]
+    if len(expected) <= 1:
+        request = (
+            *(statement, chat.id, new_owner(chat), chat.user_id is UNSET, title, len(sent_rows)),
+            *(texts(sent_roles), texts(sent_rows), token, *expected),
         )
-        found = (
-            yield (_APPEND_IF_PINNED, *values, *set(pins.values())) if pins else (_APPEND, *values)
-        )
-        return found.value() if found else None
-
-    def under_lock(head: Head) -> Op[int | None]:
-        if (yield HAS_TOKEN, chat.id, token):
-            head.active = False
-            return None
-        pinned_at, pinned = yield from _read_pinned(chat)
-        kept: list[int] = []
-        for number in range(len(batch)):
-            if number in pins:
-                if pins[number] == pinned:
-                    continue
-                if pinned_at:
-                    head.visible = without(head.visible, pinned_at)
-                pinned_at, pinned = head.last_position + len(kept) + 1, pins[number]
-            kept.append(number)
-        added = yield from insert(
-            chat, head, [roles[n] for n in kept], [rows[n] for n in kept], token
-        )
-        if pinned_at in added:
-            rest = close(without(head.visible, pinned_at), head.last_position)
-            head.visible = reopen([range(pinned_at, pinned_at + 1), *rest], head.last_position)
-        yield from pin(chat, head, pinned_at, pinned)
-        head.derived_title = head.derived_title or title
-        return head.message_count
-
-    if len(set(pins.values())) <= 1:
         try:
-            if (total := (yield from chat._db.run(in_one_statement, Mode.WRITE))) is not None:
+            if found := (yield from chat._db.run(partial(ask, request), Mode.WRITE)):
+                total: int = found.value()
                 return total
         except DatabaseError as error:
             # By name, since Citus may not pass the error's code on.
             if "_token_uidx" not in str(error) and error.sqlstate != "23505":
                 raise
-    return (yield from change(chat, under_lock))
+    return (yield from change(chat, partial(_store_locked, chat, roles, rows, pins, title, token)))
+
+
+def _store_locked(
+    chat: Handle,
+    roles: list[str],
+    rows: list[bytes],
+    pins: dict[int, int | None],
+    title: str | None,
+    token: int,
+    head: Head,
+) -> Op[int | None]:
+    """For a batch that may change the pinned message. `pins` has each candidate's digest."""
+    if (yield HAS_TOKEN, chat.id, token):
+        head.active = False
+        return None
+    pinned_at, pinned = yield from _read_pinned(chat)
+    kept: list[int] = []
+    for number in range(len(rows)):
+        if number in pins:
+            if pins[number] == pinned:
+                continue
+            if pinned_at:
+                head.visible = without(head.visible, pinned_at)
+            pinned_at, pinned = head.last_position + len(kept) + 1, pins[number]
+        kept.append(number)
+    added = yield from insert(chat, head, [roles[n] for n in kept], [rows[n] for n in kept], token)
+    if pinned_at in added:
+        rest = close(without(head.visible, pinned_at), head.last_position)
+        head.visible = reopen([range(pinned_at, pinned_at + 1), *rest], head.last_position)
+    yield from pin(chat, head, pinned_at, pinned)
+    head.derived_title = head.derived_title or title
+    return head.message_count
 
 
 def _read_pinned(chat: Handle) -> Op[tuple[int, int | None]]:

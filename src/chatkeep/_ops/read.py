@@ -1,11 +1,12 @@
 """Reading messages."""
 
+from functools import partial
 from typing import Final
 
 from chatkeep._checks import check_count
-from chatkeep._codec import BAD_DATA, decode, decode_plain
+from chatkeep._codec import decode_all
 from chatkeep._db.rows import Rows
-from chatkeep._db.wire import Mode, Op
+from chatkeep._db.wire import Mode, ask
 from chatkeep._ops.cursors import read_cursor, write_cursor
 from chatkeep._ops.handle import Handle, check_owner
 from chatkeep.errors import InvalidInput
@@ -50,11 +51,7 @@ PINNED: Final = f"""
 
 def select(chat: Handle, *statement: object) -> Plan[Rows]:
     """Run a statement whose first column is the conversation's owner."""
-
-    def op() -> Op[Rows]:
-        return (yield statement)
-
-    rows = yield from chat._db.run(op, Mode.READ)
+    rows = yield from chat._db.run(partial(ask, statement), Mode.READ)
     if rows:
         check_owner(chat, rows.value())
     return rows
@@ -63,10 +60,7 @@ def select(chat: Handle, *statement: object) -> Plan[Rows]:
 def read_bare(rows: Rows) -> list[Message]:
     if not rows or rows.value(2) is None:
         return []
-    try:
-        return list(map(decode_plain, rows.raw(1)))
-    except BAD_DATA:
-        return list(map(decode, rows.raw(1), rows.column(2)))
+    return decode_all(rows.raw(1), lambda: rows.column(2))
 
 
 def read_stamped(rows: Rows) -> list[Message]:

@@ -86,6 +86,8 @@ def search(
     condition, owner = owned_by(user_id, all_users)
     key = None if conversation_id is None else check_id(conversation_id, "conversation_id")
     condition += " AND $2::text IS NULL" if key is None else " AND c.message_key = $2"
+    # Citus reads one shard only if each table is held to the key itself.
+    only = "" if key is None else "AND message_key = $2"
     longest = sorted(words, key=len, reverse=True)[:_NARROW_BY_WORDS]
     patterns = list(map(_pattern, longest))
     narrow = " AND ".join(f"message_json ~ ${n}" for n in range(5, 5 + len(patterns)))
@@ -99,11 +101,11 @@ def search(
         FROM (
             SELECT m.* FROM {{conversations}} c, LATERAL (
                 SELECT message_key, message_json, id, position, created_at FROM {{messages}}
-                WHERE message_key = c.message_key AND id < $3 AND {narrow}
+                WHERE message_key = c.message_key {only} AND id < $3 AND {narrow}
                 ORDER BY position DESC LIMIT $4
             ) m
             WHERE {condition} ORDER BY m.id DESC LIMIT $4
-        ) m JOIN {{conversations}} c USING (message_key)
+        ) m JOIN {{conversations}} c USING (message_key) WHERE true {only}
         WINDOW earlier AS (ORDER BY m.id DESC ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)
         ORDER BY m.id DESC
     """

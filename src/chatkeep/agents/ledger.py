@@ -63,6 +63,7 @@ class Ledger:
         self.tentative = False
         # The checkpointer's own notes.
         self.notes: dict[Hashable, Any] = {}
+        self.waiting: list[Any] = []
         self._last_in_line: Future[None] | None = None
         self._line = threading.Lock()
 

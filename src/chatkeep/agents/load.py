@@ -2,19 +2,21 @@
 
 from collections.abc import Iterable
 from datetime import datetime
+from itertools import compress, count
+from operator import not_
 from typing import Final
 
 import msgspec
 
-from chatkeep._codec import decode
+from chatkeep._codec import decode_all
 from chatkeep._db.rows import Rows, dump_spans, load_spans
 from chatkeep._db.spans import close
 from chatkeep._db.wire import Mode, Op
 from chatkeep._ops.handle import Handle, check_owner
 from chatkeep._ops.head import Head
+from chatkeep.agents.changes import check_name
 from chatkeep.agents.ledger import Ledger, View
 from chatkeep.agents.records import Loaded, State, Write
-from chatkeep.agents.save import check_name
 from chatkeep.plans import Plan
 
 # Sorts after every id.
@@ -111,13 +113,15 @@ def _start_from(ledger: Ledger, head: Head | None, loaded: Loaded) -> None:
 
 def _read(chat: Handle, rows: Rows) -> tuple[Head | None, Loaded]:
     head, loaded = None, Loaded()
-    columns = rows.raw(0), rows.raw(1), rows.raw(2), rows.raw(3), rows.raw(4)
-    for kind, text, body, position, row_id in zip(*columns, strict=True):
-        if kind == _MESSAGE:
-            message = decode(text, row_id := int.from_bytes(row_id))
-            message.id = row_id
-            loaded.messages[int.from_bytes(position)] = message
-        elif kind == _VALUE:
+    kinds, texts, positions = rows.raw(0), rows.raw(1), rows.raw(3)
+    is_message = list(map(_MESSAGE.__eq__, kinds))
+    found = decode_all(
+        list(compress(texts, is_message)), lambda: compress(rows.column(4), is_message)
+    )
+    loaded.messages = dict(zip(map(int.from_bytes, filter(None, positions)), found, strict=True))
+    for row in compress(count(), map(not_, is_message)):
+        kind, text, body = kinds[row], texts[row], rows.value(2, row)
+        if kind == _VALUE:
             loaded.values[text.decode()] = body
         elif kind == _WRITE:
             namespace, state_id, task_id, number, mentioned = msgspec.json.decode(text)

@@ -127,6 +127,7 @@ class ChatkeepSaver(BaseCheckpointSaver[int]):
             at.chat,
             at.ledger,
             draft,
+            has_state=True,
             starts_run=not at.namespace and (bool(given) or labels.get("source") != "loop"),
             starts_thread=not at.namespace and at.state_id is None,
         )
@@ -166,7 +167,7 @@ class ChatkeepSaver(BaseCheckpointSaver[int]):
         where = at.namespace, at.state_id, task_id, task_path
         is_input = not at.namespace and (not task_path or task_path.endswith(START))
         draft = partial(draft_writes, self._format, *where, writes)
-        yield from save(at.chat, at.ledger, draft, starts_run=is_input)
+        yield from save(at.chat, at.ledger, draft, has_state=False, starts_run=is_input)
 
     def _get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]

@@ -6,7 +6,7 @@ import msgspec
 from langchain_core.messages import messages_from_dict
 
 from chatkeep import Message
-from chatkeep_langchain.messages import KEY, to_core
+from chatkeep_langchain.messages import FIELDS, to_core
 
 _ROLES: Final = {"human": "user", "ai": "assistant", "system": "system"}
 _REPORTED: Final = "additional_kwargs", "response_metadata", "usage_metadata"
@@ -44,7 +44,7 @@ def from_json(text: str) -> Message:
                 return message
             if data.type == "ai":
                 fields = {name: value for name in _REPORTED if (value := getattr(data, name))}
-                message.native = {KEY: {"fields": fields}}
+                message.native = {FIELDS: fields}
                 return message
     except msgspec.ValidationError:
         pass

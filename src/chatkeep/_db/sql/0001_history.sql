@@ -3,7 +3,8 @@
 CREATE TABLE IF NOT EXISTS {messages} (
     id BIGINT GENERATED ALWAYS AS IDENTITY,
     message_key TEXT NOT NULL,
-    message_role TEXT NOT NULL CHECK (message_role IN ('user', 'system', 'assistant', 'function')),
+    -- One constant, not an IN list: the server reads a check anew for every INSERT.
+    message_role TEXT NOT NULL CHECK (message_role = ANY ('{user,system,assistant,function}')),
     message_json TEXT NOT NULL,
     created_at TIMESTAMPTZ NOT NULL DEFAULT NOW(),
     position BIGINT NOT NULL DEFAULT 4611686018427387904,

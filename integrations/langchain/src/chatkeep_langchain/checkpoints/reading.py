@@ -48,7 +48,7 @@ class Reader:
     def latest(self) -> CheckpointTuple | None:
         """The root graph's latest checkpoint, with the messages that the conversation shows now."""
         loaded, key = self.loaded, self._format.messages_key
-        shown = [position for position in unpack(loaded.visible) if position in loaded.messages]
+        shown = list(filter(loaded.messages.__contains__, unpack(loaded.visible)))
         if not loaded.states:
             if not shown:
                 return None

@@ -15,8 +15,8 @@ from langgraph.types import Send
 from pydantic import BaseModel
 
 from chatkeep import InvalidInput, Message
-from chatkeep.agents import Drafting, Ledger, Loaded, fingerprint, pack
-from chatkeep_langchain.messages import KEY, as_message, from_core, to_core
+from chatkeep.agents import Drafting, Ledger, Loaded, fingerprint, pack, unpack
+from chatkeep_langchain.messages import FORM, as_message, from_core, to_core
 
 # {_LIST: [start, stop, ...]} stands for a list of messages, and {_ONE: ...} for a single one.
 _LIST, _ONE, _MODEL = "__chatkeep_list__", "__chatkeep_one__", "__chatkeep_model__"
@@ -29,9 +29,11 @@ _ATOMS: Final = frozenset({str, int, float, bool, bytes, type(None)})
 
 def _key(message: BaseMessage) -> Hashable:
     """Changes whenever the message does, since middleware edits messages in place."""
+    rest = [*message.__dict__.values(), message.__pydantic_extra__]
+    text = rest.pop(0) if type(rest[0]) is str else ""  # a str remembers its own hash
     try:
         # Version 2 writes equal values as equal bytes. Nothing is ever loaded from them.
-        return hash(marshal.dumps((message.__dict__, message.__pydantic_extra__), 2))
+        return hash((text, marshal.dumps(rest, 2)))
     except ValueError:
         return fingerprint(to_core(message))
 
@@ -119,6 +121,11 @@ class Referrer:
             return {_MODEL: [value.model_copy(update=emptied), moved]} if moved else value
         return _rebuild(value, self.refer)
 
+    def at(self, spans: list[range], form: str = _LIST) -> dict[str, Any]:
+        """A reference to messages whose positions are known."""
+        self.mentioned += spans
+        return {form: [end for span in spans for end in (span.start, span.stop)]}
+
     def _refer_to_list(self, items: list[Any], dicts_too: bool) -> Any:
         kinds = set(map(type, items))
         if kinds <= _ATOMS:
@@ -136,11 +143,7 @@ class Referrer:
         self, form: str, given: Sequence[Any], messages: list[BaseMessage]
     ) -> dict[str, Any]:
         positions = self._drafting.positions(keys_of(messages), lambda n: _to_row(messages[n]))
-        spans = pack(positions)
-        self.mentioned += spans
-        reference: dict[str, Any] = {
-            form: [end for span in spans for end in (span.start, span.stop)]
-        }
+        reference = self.at(pack(positions), form)
         if any(isinstance(item, dict) for item in given):
             rows = zip(given, messages, positions, strict=True)
             reference[_SHELLS] = [_shell(item, message) for item, message, kept in rows if kept]
@@ -150,7 +153,7 @@ class Referrer:
 def _to_row(message: BaseMessage) -> Message:
     stored = to_core(message)
     if message.id is None:
-        stored.native.setdefault(KEY, {})["no_id"] = True
+        stored.native.setdefault(FORM, {})["no_id"] = True
     return stored
 
 
@@ -197,11 +200,11 @@ class Resolver:
         return _rebuild(value, self._resolve)
 
     def _list(self, reference: dict[str, Any]) -> list[BaseMessage]:
-        return self.messages([p for span in listed_by(reference) or () for p in span])
+        return self.messages(unpack(listed_by(reference) or ()))
 
     def items(self, reference: dict[str, Any]) -> dict[int, Any]:
         """The members of a list by position, each in the form in which it was given."""
-        positions = [position for span in listed_by(reference) or () for position in span]
+        positions = unpack(listed_by(reference) or ())
         shells = dict(zip(positions, reference.get(_SHELLS, ()), strict=False))
         alive = [position for position in positions if position in self._loaded.messages]
         return {
@@ -211,11 +214,11 @@ class Resolver:
 
     def messages(self, positions: list[int]) -> list[BaseMessage]:
         rows = self._loaded.messages
-        positions = [position for position in positions if position in rows]
-        messages = [from_core(rows[position]) for position in positions]
+        positions = list(filter(rows.__contains__, positions))
+        messages = list(map(from_core, map(rows.__getitem__, positions)))
         for position, message in zip(positions, messages, strict=True):
             # The graph would give it a random id, and so make it a new message on every run.
-            if message.id is None and "no_id" not in rows[position].native.get(KEY, ()):
+            if message.id is None and "no_id" not in rows[position].native.get(FORM, ()):
                 message.id = f"chatkeep-{position}"
         if self._ledger is not None:
             self._ledger.learn(self._loaded, keys_of(messages), positions)

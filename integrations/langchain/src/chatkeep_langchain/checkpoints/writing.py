@@ -52,7 +52,10 @@ class CheckpointDraft:
             if large is None or not drafting.holds(large[0]):
                 refuse_transcript(value)
                 referrer = Referrer(drafting, key)
-                stored = referrer.refer(value, channel)
+                if channel == key and (listed := self._list_as_before(value, drafting)):
+                    stored: Any = referrer.at(listed)
+                else:
+                    stored = referrer.refer(value, channel)
                 if channel == key and not self.namespace:
                     notes.listed = listed_by(stored.value if is_snapshot(stored) else stored) or []
                     draft.seen = unpack(self.seen.visible) if self.seen else ()
@@ -85,6 +88,14 @@ class CheckpointDraft:
         )
         return draft
 
+    def _list_as_before(self, value: Any, drafting: Drafting) -> list[range] | None:
+        """The root's list, if this step has not written to it."""
+        if self.namespace or self.seen or self.format.messages_key in self.new_versions:
+            return None
+        listed = drafting.listed_by_latest(self.parent_id)
+        same = isinstance(value, list) and len(value) == sum(map(len, listed))
+        return listed if same and dict not in map(type, value) else None
+
 
 def is_delta(checkpoint: Checkpoint, metadata: dict[str, Any], channel: str) -> bool:
     counters = metadata.get(DELTA_COUNTERS) or ()
@@ -108,11 +119,11 @@ def draft_writes(
     writes: Sequence[tuple[str, Any]],
     drafting: Drafting,
 ) -> Draft:
-    rows = {}
+    rows = []
     for index, (channel, value) in enumerate(writes):
         referrer = Referrer(drafting, format.messages_key)
         stored = referrer.refer(value, channel)
         body = format.dump_write(task_path, channel, stored, has_references=stored is not value)
         number = WRITES_IDX_MAP.get(channel, index)
-        rows[number] = Write(namespace, state_id, task_id, number, referrer.mentioned, body)
-    return Draft(writes=list(rows.values()))
+        rows.append(Write(namespace, state_id, task_id, number, referrer.mentioned, body))
+    return Draft(writes=rows)

@@ -1,0 +1,68 @@
+"""Runs groups of rows on one server, and prints the tables of docs/performance.md."""
+
+import argparse
+import asyncio
+import os
+import platform
+import sys
+import warnings
+from importlib import import_module
+from importlib.metadata import version
+
+from benchmarks.rig import Rig
+from benchmarks.samples import Samples
+from benchmarks.timing import Race, table
+from tests.support.postgres import Server
+
+GROUPS = {
+    "histories": "chains",
+    "windows": "windows",
+    "llamaindex": "llamaindex",
+    "agents": "agents",
+    "bulk": "bulk",
+    "others": "others",
+}
+PACKAGES = (
+    "psycopg",
+    "langchain-core",
+    "langchain-postgres",
+    "langgraph",
+    "langgraph-checkpoint-postgres",
+    "llama-index-core",
+    "llama-index-storage-chat-store-postgres",
+)
+
+
+async def measure(url, groups, seed):
+    rows = []
+    for group in groups:
+        with Rig(url, Samples(seed)).fresh() as rig:
+            async for row in getattr(import_module(f"benchmarks.{GROUPS[group]}"), group)(rig):
+                print(*row.cells(), sep="  ", file=sys.stderr)
+                rows.append(row)
+    return rows
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=GROUPS, default=list(GROUPS))
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--chart", metavar="SVG", help="draw the ratios into this file")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")  # the peers' deprecations
+
+    with Server(shared_buffers="1GB", max_wal_size="16GB", checkpoint_timeout="1h") as server:
+        postgresql = Rig(server.url(), None).query("SHOW server_version")[0][0]
+        rows = asyncio.run(measure(server.url(), options.only, options.seed))
+
+    print(f"Seed {options.seed}, {os.cpu_count()} cores, Python {platform.python_version()},")
+    print(f"PostgreSQL {postgresql},", ", ".join(f"{name} {version(name)}" for name in PACKAGES))
+    for kind in dict.fromkeys(map(type, rows)):
+        print("\n" + table(kind.HEADER, [row.cells() for row in rows if type(row) is kind]))
+    if options.chart:
+        from benchmarks.chart import draw
+
+        draw([row for row in rows if isinstance(row, Race)], options.chart)
+
+
+main()
