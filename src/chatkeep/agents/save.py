@@ -47,11 +47,15 @@ def save(
     ledger: Ledger,
     draft: Callable[[Drafting], Draft],
     *,
+    learn: Callable[[], Plan[None]],
     has_state: bool,
     starts_run: bool = False,
     starts_thread: bool = False,
 ) -> Plan[None]:
     """Store what `draft` returns, all or nothing. It may be called more than once.
+
+    Calls take effect in the order that they were made, which is then the transcript's. `learn`
+    fills a ledger that knows nothing of the conversation.
 
     At the start of a run, a message that the run has seen to be erased is new input. At the start
     of a thread, so is any erased message.
@@ -59,14 +63,16 @@ def save(
     job = _Job(chat, draft, has_state, starts_run, starts_thread)
     ledger.waiting.append(job)
     try:
-        yield from ledger.in_turn(_write(ledger, job), chat._db.timeout + chat._db.retry_for)
+        yield from ledger.in_turn(_write(ledger, job, learn), chat._db.timeout + chat._db.retry_for)
     finally:
         ledger.waiting.remove(job)
 
 
-def _write(ledger: Ledger, job: _Job) -> Plan[None]:
+def _write(ledger: Ledger, job: _Job, learn: Callable[[], Plan[None]]) -> Plan[None]:
     if job.done:
         return
+    if ledger.head is None:
+        yield from learn()
     chat, view, jobs = job.chat, ledger.view, _with_followers(ledger, job)
     hoped, tries = None, 0
     if view and view.head == ledger.head and chat.user_id in (UNSET, view.head.user_id):

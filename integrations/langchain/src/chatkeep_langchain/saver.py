@@ -93,7 +93,7 @@ class ChatkeepSaver(BaseCheckpointSaver[int]):
 
     def _learn_thread(self, at: _Place) -> Plan[None]:
         """Find the stored messages of a run that this process has not read, or has forgotten."""
-        if at.ledger.head is None and at.state_id is not None:
+        if at.state_id is not None:
             for place in {at.namespace: at, "": at._replace(namespace="")}.values():
                 reader = yield from self._read(place, "", LATEST)
                 reader.resolver.messages(sorted(reader.loaded.messages))
@@ -113,7 +113,6 @@ class ChatkeepSaver(BaseCheckpointSaver[int]):
         draft = CheckpointDraft(
             self._format, at.namespace, at.state_id, checkpoint, labels, new_versions, seen, parent
         )
-        yield from self._learn_thread(at)
         given = seen if seen and seen.state_id == at.state_id else None
         if at.state_id and not at.namespace and is_delta(checkpoint, labels, key):
             if given or parent is None or key in new_versions:
@@ -127,6 +126,7 @@ class ChatkeepSaver(BaseCheckpointSaver[int]):
             at.chat,
             at.ledger,
             draft,
+            learn=partial(self._learn_thread, at),
             has_state=True,
             starts_run=not at.namespace and (bool(given) or labels.get("source") != "loop"),
             starts_thread=not at.namespace and at.state_id is None,
@@ -163,11 +163,13 @@ class ChatkeepSaver(BaseCheckpointSaver[int]):
             return
         if at.state_id is None:
             raise InvalidInput("writes need a checkpoint_id in the config")
-        yield from self._learn_thread(at)
         where = at.namespace, at.state_id, task_id, task_path
         is_input = not at.namespace and (not task_path or task_path.endswith(START))
         draft = partial(draft_writes, self._format, *where, writes)
-        yield from save(at.chat, at.ledger, draft, has_state=False, starts_run=is_input)
+        learn = partial(self._learn_thread, at)
+        yield from save(
+            at.chat, at.ledger, draft, learn=learn, has_state=False, starts_run=is_input
+        )
 
     def _get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
