@@ -2,6 +2,7 @@
 
 import operator
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Annotated, TypedDict
@@ -46,7 +47,13 @@ def durability(request):
 
 @pytest.fixture(params=[None, DeltaState], ids=["add_messages", "delta"])
 def make_agent(request, store):
-    return lambda model=None: agent_on(store, model, [look_up], state_schema=request.param)
+    def make(model=None):
+        agent = agent_on(store, model, [look_up], state_schema=request.param)
+        # On exit, a `DeltaChannel`'s steps are handed over at once, in no order if by two threads.
+        is_unordered = request.param and "exit" in request.node.callspec.params.values()
+        return agent.with_config(max_concurrency=1) if is_unordered else agent
+
+    return make
 
 
 @pytest.fixture
@@ -257,6 +264,29 @@ def test_two_turns_at_once_are_both_in_the_transcript(store, chat, one_process):
 
     assert sorted(transcript(chat)) == ["a", "b", "c", "re a", "re b", "re c"]
     assert texts(chat.messages()) == texts(first.get_state(thread()).values["messages"])
+
+
+def test_a_result_that_overtakes_its_step_does_not_reorder_the_transcript(store, chat):
+    class Late(ChatkeepSaver):
+        def put_writes(self, config, writes, task_id, task_path=""):
+            if "ToolMessage" in str(writes):
+                overtaken.set()
+            elif task_path.endswith("model"):
+                assert overtaken.wait(10)
+                time.sleep(0.1)
+            super().put_writes(config, writes, task_id, task_path)
+
+        def put(self, config, checkpoint, metadata, new_versions):
+            if metadata["step"] == 1:
+                assert overtaken.wait(10)
+                time.sleep(0.1)
+            return super().put(config, checkpoint, metadata, new_versions)
+
+    overtaken = threading.Event()
+    agent = agent_on(store, tools=[look_up])
+    agent.checkpointer = Late(store)
+    state = agent.invoke(say("look_up:1"), thread())
+    assert transcript(chat) == texts(state["messages"])
 
 
 def test_a_saver_that_has_read_nothing_stores_no_message_twice(store, chat):

@@ -103,7 +103,8 @@ def snapshots(graph, config):
 def perform(graph, config, number, step):
     action, move, durability, back = step
     question = {"messages": [HumanMessage(f"q{number}", id=f"q{number}")], "move": move}
-    past = list(graph.get_state_history(config))
+    # Not the placeholder that LangGraph stores before the first step, from which nothing can run.
+    past = [state for state in graph.get_state_history(config) if state.metadata["step"] > -2]
     if action in ("fork", "replay", "amend") and past:
         config = past[back % len(past)].config
     if action in ("update", "amend"):

@@ -6,7 +6,6 @@ the conversation's lock.
 """
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Final
 
@@ -21,6 +20,7 @@ from chatkeep.agents.changes import IF_UNCHANGED, LOCKED, Change, prepare, state
 from chatkeep.agents.drafting import Drafting
 from chatkeep.agents.ledger import Ledger, View
 from chatkeep.agents.records import Draft, Write
+from chatkeep.errors import Unavailable
 from chatkeep.plans import Plan
 
 _LATEST: Final = """
@@ -36,7 +36,8 @@ _MESSAGE_AT: Final = (
 class _Job:
     chat: Handle
     draft: Callable[[Drafting], Draft]
-    has_state: bool
+    state_id: str | None
+    after: str | None
     starts_run: bool
     starts_thread: bool
     done: bool = False
@@ -48,37 +49,66 @@ def save(
     draft: Callable[[Drafting], Draft],
     *,
     learn: Callable[[], Plan[None]],
-    has_state: bool,
+    state_id: str | None = None,
+    after: str | None = None,
     starts_run: bool = False,
     starts_thread: bool = False,
 ) -> Plan[None]:
     """Store what `draft` returns, all or nothing. It may be called more than once.
 
-    Calls take effect in the order that they were made, which is then the transcript's. `learn`
-    fills a ledger that knows nothing of the conversation.
+    `state_id` names the draft's checkpoint, if it has one. Calls take effect in the order that
+    they were made, which is then the transcript's, but not before the checkpoint named by
+    `after`: a framework's threads can hand a result over ahead of the step that led to it.
+    `learn` fills a ledger that knows nothing of the conversation.
 
     At the start of a run, a message that the run has seen to be erased is new input. At the start
     of a thread, so is any erased message.
     """
-    job = _Job(chat, draft, has_state, starts_run, starts_thread)
+    job = _Job(chat, draft, state_id, after, starts_run, starts_thread)
+
+    def in_turn() -> Plan[None]:
+        if ledger.head is None and not job.done:
+            yield from learn()
+        while not job.done:
+            jobs = _next_batch(ledger, job)
+            try:
+                yield from _write(ledger, chat, jobs)
+            except Exception as error:
+                if jobs == [job] or isinstance(error, Unavailable):
+                    raise
+                # The fault may be another job's, which will meet it in its own turn.
+                yield from _write(ledger, chat, [job])
+
     ledger.waiting.append(job)
     try:
-        yield from ledger.in_turn(_write(ledger, job, learn), chat._db.timeout + chat._db.retry_for)
+        if after is not None:
+            yield from ledger.until_stored(after)
+            job.after = None
+        if not job.done:
+            yield from ledger.in_turn(in_turn(), chat._db.timeout + chat._db.retry_for)
     finally:
         ledger.waiting.remove(job)
 
 
-def _write(ledger: Ledger, job: _Job, learn: Callable[[], Plan[None]]) -> Plan[None]:
-    if job.done:
-        return
-    if ledger.head is None:
-        yield from learn()
-    chat, view, jobs = job.chat, ledger.view, _with_followers(ledger, job)
-    hoped, tries = None, 0
+def _next_batch(ledger: Ledger, own: _Job) -> list[_Job]:
+    """As many waiting jobs as one statement can hold: one user's, with at most one checkpoint."""
+    waiting = [j for j in list(ledger.waiting) if not j.done and j.chat.user_id == own.chat.user_id]
+    jobs: list[_Job] = []
+    state_id = None
+    for job in waiting:
+        if job.after is None or ledger.is_stored(job.after):
+            if state_id and job.state_id:
+                break
+            jobs.append(job)
+            state_id = state_id or job.state_id
+    return jobs + [job for job in waiting if state_id and job.after == state_id and job not in jobs]
+
+
+def _write(ledger: Ledger, chat: Handle, jobs: list[_Job]) -> Plan[None]:
+    view, hoped, tries = ledger.view, None, 0
     if view and view.head == ledger.head and chat.user_id in (UNSET, view.head.user_id):
-        with suppress(Exception):  # each job then raises its own error, in its own turn
-            hoped = _change(ledger, jobs, view, replace(view.head))
-            hoped.after.head.sign()
+        hoped = _change(ledger, jobs, view, replace(view.head))
+        hoped.after.head.sign()
 
     def in_one_statement() -> Op[bool]:
         nonlocal tries
@@ -94,7 +124,7 @@ def _write(ledger: Ledger, job: _Job, learn: Callable[[], Plan[None]]) -> Plan[N
         yield from ledger.catch_up(chat, replace(head))
         latest_id, listed = next(iter((yield _LATEST, chat.id).all()), ("", ""))
         now = View(replace(head), latest_id, load_spans(listed), frozenset())
-        made = _change(ledger, [job], now, head)
+        made = _change(ledger, jobs, now, head)
         yield statement(chat, LOCKED, (), made.inserts)
         if made.moves_first_message:
             first = head.visible[0].start
@@ -111,21 +141,9 @@ def _write(ledger: Ledger, job: _Job, learn: Callable[[], Plan[None]]) -> Plan[N
     ledger.positions.update(made.drafting.added)
     ledger.erased.difference_update(made.drafting.added)
     ledger.tentative |= chat._db.source.in_callers_transaction()
-    for stored in jobs if made is hoped else [job]:
-        stored.done = True
-
-
-def _with_followers(ledger: Ledger, first: _Job) -> list[_Job]:
-    """As many waiting jobs as one statement can hold: one user's, with at most one checkpoint."""
-    jobs, has_state = [first], first.has_state
-    for job in list(ledger.waiting):
-        if job is first or job.done:
-            continue
-        if job.chat.user_id != first.chat.user_id or (has_state and job.has_state):
-            break
-        jobs.append(job)
-        has_state |= job.has_state
-    return jobs
+    for job in jobs:
+        job.done = True
+    ledger.note_stored(job.state_id for job in jobs if job.state_id)
 
 
 def _change(ledger: Ledger, jobs: list[_Job], view: View, head: Head) -> Change:

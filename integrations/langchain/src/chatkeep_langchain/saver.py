@@ -127,7 +127,7 @@ class ChatkeepSaver(BaseCheckpointSaver[int]):
             at.ledger,
             draft,
             learn=partial(self._learn_thread, at),
-            has_state=True,
+            state_id=checkpoint["id"],
             starts_run=not at.namespace and (bool(given) or labels.get("source") != "loop"),
             starts_thread=not at.namespace and at.state_id is None,
         )
@@ -166,10 +166,10 @@ class ChatkeepSaver(BaseCheckpointSaver[int]):
         where = at.namespace, at.state_id, task_id, task_path
         is_input = not at.namespace and (not task_path or task_path.endswith(START))
         draft = partial(draft_writes, self._format, *where, writes)
+        # What is not a node's result, such as input, may be written on no stored checkpoint.
+        after = at.state_id if task_path and at.state_id != ORIGIN else None
         learn = partial(self._learn_thread, at)
-        yield from save(
-            at.chat, at.ledger, draft, learn=learn, has_state=False, starts_run=is_input
-        )
+        yield from save(at.chat, at.ledger, draft, learn=learn, after=after, starts_run=is_input)
 
     def _get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
