@@ -106,7 +106,7 @@ async def turns(rig, url, pooler):
                 yield row(
                     f"chat store turn at {size:,}, {mode}", PostgresChatStore, times, 4, size, 2
                 )
-        for size, target in ((20, 3), (200, 2), (2000, 1)):
+        for size, target in ((20, 3), (200, 2), (2000, None)):
             ids = await fill(rig, repeats(size), size, SQLAlchemyChatStore)
             times = await race(
                 rig, async_store_turn, (ChatkeepAsyncChatStore(store), sql_store), ids

@@ -11,7 +11,7 @@ from time import perf_counter
 
 from benchmarks.chains import fill
 from benchmarks.rig import MODES, OTHER_CONVERSATIONS, median_time
-from benchmarks.timing import Figure, done, ms
+from benchmarks.timing import Figure, done, ms, own_data_frozen
 from chatkeep import Approval, Message, Store, Summarize, ToolCall, Trim
 from chatkeep_langchain import to_core
 
@@ -71,9 +71,10 @@ async def exercise(store, chat, messages, mode):
 async def each_call(rig, store, size, count, mode):
     messages = list(map(to_core, rig.samples.langchain(size)))
     runs = []
-    for _ in range(count):
-        chat = store.conversation(rig.samples.id(), rig.samples.id())
-        runs.append(await exercise(store, chat, messages, mode))
+    with own_data_frozen():
+        for _ in range(count):
+            chat = store.conversation(rig.samples.id(), rig.samples.id())
+            runs.append(await exercise(store, chat, messages, mode))
     return {name: statistics.median(run[name] for run in runs) for name in runs[0]}
 
 

@@ -3,6 +3,7 @@
 import gc
 import inspect
 import statistics
+from contextlib import contextmanager
 from dataclasses import dataclass
 from time import perf_counter
 
@@ -12,24 +13,31 @@ async def done(result):
     return await result if inspect.isawaitable(result) else result
 
 
+@contextmanager
+def own_data_frozen():
+    """The collector stays on, but no side pays for its walks over the benchmark's own data."""
+    gc.collect()
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 async def in_turn(*sides, check=True):
     """Seconds for each call of each side. The sides take turns, and must return equal results.
 
     The first tenth of the calls warms connections and plans up, and is not counted.
     """
-    gc.collect()
-    gc.freeze()  # or each side would pay for walking the benchmark's own data
     times = [[] for _ in sides]
-    for number, calls in enumerate(zip(*sides, strict=True)):
-        results = []
-        for offset in range(len(calls)):
-            side = (number + offset) % len(calls)
-            started = perf_counter()
-            results.append(await done(calls[side]()))
-            times[side].append(perf_counter() - started)
-        if check and any(result != results[0] for result in results):
-            raise AssertionError("the sides returned different messages")
-    gc.unfreeze()
+    with own_data_frozen():
+        for number, calls in enumerate(zip(*sides, strict=True)):
+            results = []
+            for offset in range(len(calls)):
+                side = (number + offset) % len(calls)
+                started = perf_counter()
+                results.append(await done(calls[side]()))
+                times[side].append(perf_counter() - started)
+            if check and any(result != results[0] for result in results):
+                raise AssertionError("the sides returned different messages")
     return [side[len(side) // 10 :] for side in times]
 
 
