@@ -1,7 +1,9 @@
 """What providers accept: whole turns, with every tool call followed by its results."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from itertools import chain
+from math import inf
 from typing import Any, Final, TypeAlias
 
 from msgspec.structs import replace
@@ -59,7 +61,9 @@ def _result_blocks(message: Message) -> list[dict[Any, Any]]:
 
 
 def starts_turn(message: Message) -> bool:
-    return message.role == "user" and not message.summary and not _result_blocks(message)
+    if message.role != "user" or message.summary:
+        return False
+    return type(message.content) is str or not _result_blocks(message)
 
 
 def preamble_length(messages: Sequence[Message]) -> int:
@@ -70,14 +74,6 @@ def preamble_length(messages: Sequence[Message]) -> int:
     return len(messages)
 
 
-def _turns_newest_first(messages: Sequence[Message]) -> Iterator[range]:
-    stop = len(messages)
-    for index in reversed(range(stop)):
-        if index == 0 or starts_turn(messages[index]):
-            yield range(index, stop)
-            stop = index
-
-
 def start_of_newest(
     messages: Sequence[Message],
     max_messages: int | None,
@@ -85,25 +81,27 @@ def start_of_newest(
     count_tokens: TokenCounter = estimate_tokens,
 ) -> int:
     """Where the newest whole turns that fit begin. The newest turn always does fit."""
-    start, count, tokens = len(messages), 0, 0
-    for turn in _turns_newest_first(messages):
-        for index in turn:
-            count += messages[index].role != "system"
-            tokens += 0 if max_tokens is None else count_tokens(messages[index])
-        too_many = max_messages is not None and count > max_messages
-        if start < len(messages) and (too_many or (max_tokens is not None and tokens > max_tokens)):
+    start = index = len(messages)
+    room = inf if max_messages is None else max_messages
+    budget = inf if max_tokens is None else max_tokens
+    for message in reversed(messages):
+        index -= 1
+        room -= message.role != "system"
+        if max_tokens is not None:
+            budget -= count_tokens(message)
+        if (room < 0 or budget < 0) and start < len(messages):
             break
-        start = turn.start
+        if index == 0 or starts_turn(message):
+            start = index
     return start
 
 
 def cut_between_turns(messages: Sequence[Message], count: int) -> int:
     """The first turn boundary at or after `count` that leaves the newest turn whole."""
-    cut = None
-    for turn in _turns_newest_first(messages):
-        if cut is None or turn.start >= count:
-            cut = turn.start
-    return cut or 0
+    if count <= 0:
+        return 0
+    later, earlier = range(count, len(messages)), reversed(range(min(count, len(messages))))
+    return next((index for index in chain(later, earlier) if starts_turn(messages[index])), 0)
 
 
 def repair(messages: Sequence[Message]) -> list[Message]:
@@ -124,6 +122,8 @@ def repair(messages: Sequence[Message]) -> list[Message]:
                     groups[index].append(message)
             elif message.tool_call_id is None and groups and groups[-1][0].role == "assistant":
                 groups[-1].append(message)
+        elif type(message.content) is str and not message.tool_calls:
+            groups.append([message])
         elif results := _result_blocks(message):
             index = max(group_of_call.get(str(b.get("tool_use_id")), -1) for b in results)
             waiting = unanswered.get(index, Counter())
@@ -140,12 +140,10 @@ def repair(messages: Sequence[Message]) -> list[Message]:
                 unanswered[len(groups)] = Counter(call_ids)
                 group_of_call |= dict.fromkeys(call_ids, len(groups))
             groups.append([message])
-    repaired = []
-    for index, group in enumerate(groups):
-        if unanswered.get(index) and index < len(groups) - 1:
-            group = [*_without_calls(group[0], unanswered[index]), *group[1:]]
-        repaired += group
-    return repaired
+    for index, waiting in unanswered.items():
+        if waiting and index < len(groups) - 1:
+            groups[index][:1] = _without_calls(groups[index][0], waiting)
+    return list(chain.from_iterable(groups))
 
 
 def _answer(waiting: Counter[str | None], call_id: str | None) -> bool:

@@ -109,7 +109,7 @@ def test_reading_and_counting_stop_near_the_budget(chat, sql):
     counted = []
     window = chat.window(max_tokens=20, count_tokens=lambda m: counted.append(m) or 1)
     assert window == chat.window() == turns(10, 20)
-    assert (len(counted), chat.is_full()) == (22, True)
+    assert (len(counted), chat.is_full()) == (21, True)
 
 
 def test_bad_limits(chat):

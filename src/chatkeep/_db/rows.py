@@ -7,7 +7,7 @@ change what a statement sends or returns.
 import re
 from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime, timedelta
-from functools import partial
+from functools import lru_cache, partial
 from itertools import repeat
 from struct import Struct
 from typing import Any, Final
@@ -74,7 +74,8 @@ _LOADERS: Final[dict[int, Callable[[bytes], Any]]] = {
     _INT8: _load_int,
     _INT4: _load_int,
     _TEXT: bytes.decode,
-    _TIMESTAMPTZ: lambda raw: _EPOCH + _MICROSECOND * _load_int(raw),
+    # The messages of a batch share one time, and a turn reads the same ones twice.
+    _TIMESTAMPTZ: lru_cache(256)(lambda raw: _EPOCH + _MICROSECOND * _load_int(raw)),
 }
 
 
