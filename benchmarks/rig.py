@@ -8,6 +8,7 @@ from time import perf_counter
 import psycopg
 
 from benchmarks.samples import Samples
+from benchmarks.timing import own_data_frozen
 from tests.support.postgres import fresh_database
 
 # Each table starts with this many other conversations, of 20 messages each.
@@ -47,13 +48,14 @@ class Rig:
 
 def median_time(function, *args, repeat):
     times = []
-    for _ in range(repeat):
-        started = perf_counter()
-        function(*args)
-        times.append(perf_counter() - started)
+    with own_data_frozen():
+        for _ in range(repeat):
+            started = perf_counter()
+            function(*args)
+            times.append(perf_counter() - started)
     return statistics.median(times)
 
 
 def repeats(size):
     """How many conversations of this size to time. Each is used once."""
-    return {20: 400, 50: 200, 200: 120}.get(size, 30)
+    return {20: 400, 50: 200, 200: 120}.get(size, 50)
