@@ -1,5 +1,7 @@
 """Every error that chatkeep raises. None is a RuntimeError, and none holds a password."""
 
+from typing import Self
+
 
 class ChatkeepError(Exception):
     """The base of chatkeep's errors."""
@@ -35,6 +37,16 @@ class CorruptMessage(ChatkeepError):
     def __init__(self, message: str, row_id: int | None = None) -> None:
         super().__init__(message)
         self.row_id = row_id
+
+    @classmethod
+    def in_fields_of(cls, framework: str, row_id: int | None, cause: Exception) -> Self:
+        """For an adapter that cannot read what its own framework keeps in a row."""
+        row = "a row" if row_id is None else f"row {row_id}"
+        return cls(
+            f"{row} of the message table has {framework} fields of the wrong shape "
+            f"({type(cause).__name__}); mend it, or erase it with chat.remove(id)",
+            row_id,
+        )
 
 
 class AlreadyClaimed(ChatkeepError):

@@ -1,11 +1,12 @@
 """Overflow handlers: what to compact when a conversation outgrows its capacity."""
 
+import logging
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
 from chatkeep._checks import check_count
-from chatkeep.errors import InvalidInput
+from chatkeep.errors import ChatkeepError, InvalidInput
 from chatkeep.message import Message
 from chatkeep.turns import TokenCounter, calls_in, estimate_tokens, parts_in, start_of_newest
 
@@ -104,6 +105,17 @@ class Summarize:
         keep = capacity // 2 if self.keep is None else min(self.keep, capacity)
         count = backlog.excess(keep, budget and budget // 2, self.count_tokens)
         return Compaction(count, self.fn, self.afn)
+
+
+def log_not_compacted(conversation_id: str, error: Exception) -> None:
+    """For a compaction that must not fail the turn: it has hidden nothing, and lost nothing."""
+    # Only the type of a summariser's error: its text may quote the conversation, or a key.
+    cause = error if isinstance(error, ChatkeepError) else type(error).__name__
+    logging.getLogger("chatkeep").warning(
+        "conversation %r was not compacted (%s); chat.compact() raises the error",
+        conversation_id,
+        cause,
+    )
 
 
 SUMMARY_PROMPT = (

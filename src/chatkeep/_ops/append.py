@@ -12,13 +12,14 @@ from chatkeep._db.spans import close, reopen, without
 from chatkeep._db.titles import derive_title
 from chatkeep._db.wire import Mode, Op, ask
 from chatkeep._ops.batch import MessageLike, as_messages, filed_roles, pin_digest
-from chatkeep._ops.compact import compact, log_not_compacted
+from chatkeep._ops.compact import compact
 from chatkeep._ops.handle import Handle, new_owner
 from chatkeep._ops.head import HAS_TOKEN, Head, change, insert, pin
 from chatkeep._ops.info import info
 from chatkeep._ops.read import PINNED, read_stamped
 from chatkeep.errors import CorruptMessage, DatabaseError
 from chatkeep.message import Message
+from chatkeep.overflow import log_not_compacted
 from chatkeep.plans import Plan
 
 _COUNT: Final = """
@@ -92,7 +93,7 @@ def add(
             total += (yield from compact(chat, only_if_over=True)).summary is not None
         except Exception as error:
             # The messages are stored. Raising now would make the caller send them again.
-            log_not_compacted(chat, error)
+            log_not_compacted(chat.id, error)
     return total
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import logging
 from collections.abc import Awaitable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
@@ -73,14 +72,6 @@ def compact(
         # Someone else has erased or compacted something meanwhile.
         forced = False
     return Compacted()
-
-
-def log_not_compacted(chat: Handle, error: Exception) -> None:
-    # Only the type of a summariser's error: its text may quote the conversation, or a key.
-    cause = error if isinstance(error, ChatkeepError) else type(error).__name__
-    logging.getLogger("chatkeep").warning(
-        "conversation %r was not compacted (%s); chat.compact() raises the error", chat.id, cause
-    )
 
 
 def _head_of(snapshot: Rows) -> Head:

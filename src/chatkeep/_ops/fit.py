@@ -8,13 +8,13 @@ from chatkeep._codec import digest, encode
 from chatkeep._db.rows import bigints
 from chatkeep._db.wire import Op
 from chatkeep._ops.batch import MessageLike, as_messages
-from chatkeep._ops.compact import log_not_compacted, summarize
+from chatkeep._ops.compact import summarize
 from chatkeep._ops.handle import Handle
 from chatkeep._ops.head import HAS_TOKEN, Head, change, insert_hidden
 from chatkeep._ops.read import ERA, read_bare, select
 from chatkeep._ops.window import token_budget
 from chatkeep.message import Message
-from chatkeep.overflow import Backlog, Compaction
+from chatkeep.overflow import Backlog, Compaction, log_not_compacted
 from chatkeep.plans import Plan
 from chatkeep.turns import cut_between_turns, preamble_length, repair, starts_turn
 
@@ -79,7 +79,7 @@ def _with_summary(
     try:
         summary = yield from summarize(asked, [m for m in preamble if m.summary] + rest[:cut])
     except Exception as error:
-        log_not_compacted(chat, error)
+        log_not_compacted(chat.id, error)
         return preamble, rest
 
     def keep(head: Head) -> Op[None]:

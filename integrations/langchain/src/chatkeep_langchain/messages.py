@@ -193,12 +193,7 @@ def from_core(stored: Message) -> BaseMessage:
         elif FIELDS in native:
             fields.update(native[FIELDS])
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        row = "a row" if stored.id is None else f"row {stored.id}"
-        raise CorruptMessage(
-            f"{row} of the message table has LangChain fields of the wrong shape "
-            f"({type(error).__name__}); mend it, or erase it with chat.remove(id)",
-            stored.id,
-        ) from None
+        raise CorruptMessage.in_fields_of("LangChain", stored.id, error) from None
     # Built as unpickling builds it. The validators have run once, before it was stored: they
     # cost several times the rest of a read, and running them again can change a message.
     message = _new(cls)

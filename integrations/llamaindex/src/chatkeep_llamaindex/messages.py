@@ -116,12 +116,7 @@ def from_core(stored: Message) -> ChatMessage:
         try:
             fields = _read_fields(stored)
         except (AttributeError, LookupError, TypeError, ValueError, StopIteration) as error:
-            row = "a row" if stored.id is None else f"row {stored.id}"
-            raise CorruptMessage(
-                f"{row} of the message table has LlamaIndex fields of the wrong shape "
-                f"({type(error).__name__}); mend it, or erase it with chat.remove(id)",
-                stored.id,
-            ) from None
+            raise CorruptMessage.in_fields_of("LlamaIndex", stored.id, error) from None
     return build(ChatMessage, fields)
 
 

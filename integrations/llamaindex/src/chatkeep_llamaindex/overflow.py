@@ -1,13 +1,12 @@
 """Any LLM as the summariser."""
 
-import logging
 from typing import Any
 
 from llama_index.core.base.llms.types import ChatMessage
 from llama_index.core.llms import LLM
 
-from chatkeep import ChatkeepError, Compacted, Conversation, Message, OverflowHandler, Summarize
-from chatkeep.overflow import SUMMARY_PROMPT, as_transcript
+from chatkeep import Compacted, Conversation, Message, OverflowHandler, Summarize
+from chatkeep.overflow import SUMMARY_PROMPT, as_transcript, log_not_compacted
 from chatkeep.plans import Plan, plan
 
 
@@ -31,10 +30,5 @@ def try_to_compact(chat: Conversation, handler: OverflowHandler) -> Plan[Compact
     try:
         return (yield from plan(chat.compact, handler, only_if_over=True))
     except Exception as error:
-        # The text of a summariser's error may quote the conversation, or a key.
-        logging.getLogger("chatkeep").warning(
-            "conversation %r was not compacted (%s); the next turn tries again",
-            chat.id,
-            error if isinstance(error, ChatkeepError) else type(error).__name__,
-        )
+        log_not_compacted(chat.id, error)
         return Compacted()
