@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from copy import copy
 from datetime import datetime
 from typing import Any, Final, TypeVar
+
+from msgspec import Struct
 
 from chatkeep._codec import encode_batch
 from chatkeep._db.rows import dump_spans, load_spans, texts
@@ -59,8 +61,7 @@ _PIN: Final = """
 """
 
 
-@dataclass(slots=True)
-class Head:
+class Head(Struct):
     user_id: str | None
     created_at: datetime
     message_count: int
@@ -155,7 +156,7 @@ def change(
         result = yield from body(head)
         head.sign()
         yield SAVE, chat.id, *head.changes()
-        sent[:] = [(replace(head), result)]
+        sent[:] = [(copy(head), result)]
         return result
 
     return (yield from chat._db.run(transaction, Mode.TRANSACTION))

@@ -15,7 +15,7 @@ from chatkeep._ops.handle import Handle
 from chatkeep._ops.head import SAVE, Head
 from chatkeep.agents.drafting import Drafting
 from chatkeep.agents.ledger import View
-from chatkeep.agents.records import Draft
+from chatkeep.agents.records import Draft, State
 from chatkeep.agents.visible import merge
 from chatkeep.errors import InvalidInput
 
@@ -61,6 +61,7 @@ def check_name(name: str) -> None:
 @dataclass(slots=True)
 class Change:
     drafting: Drafting
+    state: State | None
     after: View
     inserts: dict[str, tuple[Any, ...]]
     moves_first_message: bool
@@ -104,7 +105,7 @@ def prepare(drafting: Drafting, draft: Draft, view: View, head: Head) -> Change:
     held = frozenset(state.value_ids) if state and not state.namespace else view.value_ids
     after = View(head, latest_id, listed, held.union(draft.values))
     moved = [span.start for span in shown[:1]] != [span.start for span in showing[:1]]
-    return Change(drafting, after, inserts, moved)
+    return Change(drafting, state, after, inserts, moved)
 
 
 def statement(

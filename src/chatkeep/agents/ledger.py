@@ -4,15 +4,13 @@ No read is served from here, and a write that rests on it is refused by the serv
 conversation has changed. It holds no text.
 """
 
-import asyncio
 import os
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable
-from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Final, TypeVar
+from typing import Any, Final
 
 from chatkeep._codec import encode
 from chatkeep._db.rows import load_spans
@@ -20,18 +18,13 @@ from chatkeep._db.spans import unpack
 from chatkeep._db.wire import Op
 from chatkeep._ops.handle import Handle
 from chatkeep._ops.head import Head
+from chatkeep.agents.line import Line
 from chatkeep.agents.records import Loaded
 from chatkeep.errors import ChatkeepError
 from chatkeep.message import Message
-from chatkeep.plans import Plan, either
-
-T = TypeVar("T")
 
 _MOST_CONVERSATIONS: Final = 1024
 _MOST_MESSAGES: Final = 500_000
-_MOST_STATE_IDS: Final = 256
-# How long a task's result waits for its checkpoint, which may never be stored.
-_PATIENCE: Final = 1.0
 _ALIVE: Final = """
     SELECT coalesce(range_agg(int8range(position, position + 1))::text, '')
     FROM {messages} WHERE message_key = $1 AND position <= $2
@@ -66,12 +59,7 @@ class Ledger:
         self.tentative = False
         # The checkpointer's own notes.
         self.notes: dict[Hashable, Any] = {}
-        self.waiting: list[Any] = []
-        # The latest checkpoints that are known to be stored, and those that someone waits for.
-        self._stored: OrderedDict[str, None] = OrderedDict()
-        self._awaited: dict[str, Future[None]] = {}
-        self._last_in_line: Future[None] | None = None
-        self._line = threading.Lock()
+        self.line = Line()
 
     def learn(self, loaded: Loaded, keys: Iterable[Hashable], positions: Iterable[int]) -> None:
         """Note where the messages with these keys were found."""
@@ -95,41 +83,6 @@ class Ledger:
             self.positions = {key: position for key, position in entries if position in alive}
         self.head = head
 
-    def is_stored(self, state_id: str) -> bool:
-        return state_id in self._stored
-
-    def note_stored(self, state_ids: Iterable[str]) -> None:
-        with self._line:
-            for state_id in state_ids:
-                self._stored[state_id] = None
-                self._stored.move_to_end(state_id)
-                if (awaited := self._awaited.pop(state_id, None)) is not None:
-                    awaited.set_result(None)
-            while len(self._stored) > _MOST_STATE_IDS:
-                self._stored.popitem(last=False)
-
-    def until_stored(self, state_id: str) -> Plan[None]:
-        with self._line:
-            if state_id in self._stored:
-                return
-            awaited = self._awaited.get(state_id) or self._awaited.setdefault(state_id, _signal())
-        yield from either(_wait, _await, awaited, _PATIENCE)
-
-    def in_turn(self, work: Plan[T], timeout: float) -> Plan[T]:
-        """Run `work` after the writes that came before it, on whatever thread or loop.
-
-        A step's checkpoint and its task's result arrive together and hold the same new message.
-        """
-        mine = _signal()
-        with self._line:
-            before, self._last_in_line = self._last_in_line, mine
-        try:
-            if before is not None and not before.done():
-                yield from either(_wait, _await, before, timeout)
-            return (yield from work)
-        finally:
-            mine.set_result(None)
-
 
 def _was_rolled_back(known: Head, head: Head) -> bool:
     if head.last_position < known.last_position:
@@ -137,21 +90,6 @@ def _was_rolled_back(known: Head, head: Head) -> bool:
     with suppress(ChatkeepError):  # too long ago to tell
         return bool(known.revision) and not head.includes(known)
     return False
-
-
-def _signal() -> Future[None]:
-    """One that a waiter's cancellation cannot cancel."""
-    signal: Future[None] = Future()
-    signal.set_running_or_notify_cancel()
-    return signal
-
-
-def _wait(before: Future[None], timeout: float) -> None:
-    wait([before], timeout)
-
-
-async def _await(before: Future[None], timeout: float) -> None:
-    await asyncio.wait([asyncio.wrap_future(before)], timeout=timeout)
 
 
 class Ledgers:

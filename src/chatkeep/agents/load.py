@@ -90,8 +90,8 @@ def load(
         head, loaded = _read(chat, rows)
         if head is not None and is_root_latest:
             loaded.visible = close(head.visible, head.last_position)
-        if ledger is not None:
-            ledger.note_stored(state.id for state in loaded.states[:1])
+        if ledger is not None and loaded.states:
+            ledger.line.note_stored(loaded.states[0])
         # A write that ended meanwhile knows better than this read.
         if ledger is not None and ledger.head is known:
             yield from ledger.catch_up(chat, head)

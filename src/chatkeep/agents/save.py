@@ -6,7 +6,7 @@ the conversation's lock.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from copy import copy
 from typing import Final
 
 from chatkeep._checks import UNSET
@@ -19,6 +19,7 @@ from chatkeep._ops.head import Head, change, pin
 from chatkeep.agents.changes import IF_UNCHANGED, LOCKED, Change, prepare, statement
 from chatkeep.agents.drafting import Drafting
 from chatkeep.agents.ledger import Ledger, View
+from chatkeep.agents.line import Job
 from chatkeep.agents.records import Draft, Write
 from chatkeep.errors import Unavailable
 from chatkeep.plans import Plan
@@ -32,17 +33,6 @@ _MESSAGE_AT: Final = (
 )
 
 
-@dataclass(slots=True, eq=False)
-class _Job:
-    chat: Handle
-    draft: Callable[[Drafting], Draft]
-    state_id: str | None
-    after: str | None
-    starts_run: bool
-    starts_thread: bool
-    done: bool = False
-
-
 def save(
     chat: Handle,
     ledger: Ledger,
@@ -51,6 +41,7 @@ def save(
     learn: Callable[[], Plan[None]],
     state_id: str | None = None,
     after: str | None = None,
+    lingers: bool = False,
     starts_run: bool = False,
     starts_thread: bool = False,
 ) -> Plan[None]:
@@ -59,18 +50,19 @@ def save(
     `state_id` names the draft's checkpoint, if it has one. Calls take effect in the order that
     they were made, which is then the transcript's, but not before the checkpoint named by
     `after`: a framework's threads can hand a result over ahead of the step that led to it.
+    A result that `lingers` waits a moment for the next checkpoint, to share its commit.
     `learn` fills a ledger that knows nothing of the conversation.
 
     At the start of a run, a message that the run has seen to be erased is new input. At the start
     of a thread, so is any erased message.
     """
-    job = _Job(chat, draft, state_id, after, starts_run, starts_thread)
-
-    def in_turn() -> Plan[None]:
+    job, line = Job(chat, draft, state_id, after, lingers, starts_run, starts_thread), ledger.line
+    try:
+        yield from line.join(job, chat._db.timeout + chat._db.retry_for)
         if ledger.head is None and not job.done:
             yield from learn()
         while not job.done:
-            jobs = _next_batch(ledger, job)
+            jobs = line.next_batch(job)
             try:
                 yield from _write(ledger, chat, jobs)
             except Exception as error:
@@ -78,36 +70,14 @@ def save(
                     raise
                 # The fault may be another job's, which will meet it in its own turn.
                 yield from _write(ledger, chat, [job])
-
-    ledger.waiting.append(job)
-    try:
-        if after is not None:
-            yield from ledger.until_stored(after)
-            job.after = None
-        if not job.done:
-            yield from ledger.in_turn(in_turn(), chat._db.timeout + chat._db.retry_for)
     finally:
-        ledger.waiting.remove(job)
+        line.leave(job)
 
 
-def _next_batch(ledger: Ledger, own: _Job) -> list[_Job]:
-    """As many waiting jobs as one statement can hold: one user's, with at most one checkpoint."""
-    waiting = [j for j in list(ledger.waiting) if not j.done and j.chat.user_id == own.chat.user_id]
-    jobs: list[_Job] = []
-    state_id = None
-    for job in waiting:
-        if job.after is None or ledger.is_stored(job.after):
-            if state_id and job.state_id:
-                break
-            jobs.append(job)
-            state_id = state_id or job.state_id
-    return jobs + [job for job in waiting if state_id and job.after == state_id and job not in jobs]
-
-
-def _write(ledger: Ledger, chat: Handle, jobs: list[_Job]) -> Plan[None]:
+def _write(ledger: Ledger, chat: Handle, jobs: list[Job]) -> Plan[None]:
     view, hoped, tries = ledger.view, None, 0
     if view and view.head == ledger.head and chat.user_id in (UNSET, view.head.user_id):
-        hoped = _change(ledger, jobs, view, replace(view.head))
+        hoped = _change(ledger, jobs, view, copy(view.head))
         hoped.after.head.sign()
 
     def in_one_statement() -> Op[bool]:
@@ -121,9 +91,9 @@ def _write(ledger: Ledger, chat: Handle, jobs: list[_Job]) -> Plan[None]:
     def under_lock(head: Head) -> Op[Change]:
         if hoped and tries > 1 and head.includes(hoped.after.head):
             return hoped  # only its reply was lost
-        yield from ledger.catch_up(chat, replace(head))
+        yield from ledger.catch_up(chat, copy(head))
         latest_id, listed = next(iter((yield _LATEST, chat.id).all()), ("", ""))
-        now = View(replace(head), latest_id, load_spans(listed), frozenset())
+        now = View(copy(head), latest_id, load_spans(listed), frozenset())
         made = _change(ledger, jobs, now, head)
         yield statement(chat, LOCKED, (), made.inserts)
         if made.moves_first_message:
@@ -143,10 +113,11 @@ def _write(ledger: Ledger, chat: Handle, jobs: list[_Job]) -> Plan[None]:
     ledger.tentative |= chat._db.source.in_callers_transaction()
     for job in jobs:
         job.done = True
-    ledger.note_stored(job.state_id for job in jobs if job.state_id)
+    if made.state is not None:
+        ledger.line.note_stored(made.state)
 
 
-def _change(ledger: Ledger, jobs: list[_Job], view: View, head: Head) -> Change:
+def _change(ledger: Ledger, jobs: list[Job], view: View, head: Head) -> Change:
     drafting, whole = Drafting(ledger, view), Draft()
     writes: dict[tuple[str, str, str, int], Write] = {}
     for job in jobs:

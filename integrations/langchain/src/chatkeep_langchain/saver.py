@@ -7,6 +7,7 @@ from typing import Any, Final, NamedTuple
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
+    WRITES_IDX_MAP,
     BaseCheckpointSaver,
     ChannelVersions,
     Checkpoint,
@@ -169,7 +170,17 @@ class ChatkeepSaver(BaseCheckpointSaver[int]):
         # What is not a node's result, such as input, may be written on no stored checkpoint.
         after = at.state_id if task_path and at.state_id != ORIGIN else None
         learn = partial(self._learn_thread, at)
-        yield from save(at.chat, at.ledger, draft, learn=learn, after=after, starts_run=is_input)
+        # No checkpoint follows an error or an interrupt.
+        lingers = WRITES_IDX_MAP.keys().isdisjoint(channel for channel, _ in writes)
+        yield from save(
+            at.chat,
+            at.ledger,
+            draft,
+            learn=learn,
+            after=after,
+            lingers=lingers,
+            starts_run=is_input,
+        )
 
     def _get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
