@@ -15,7 +15,7 @@ from langgraph.checkpoint.postgres import PostgresSaver
 from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
 from langgraph.graph.message import _messages_delta_reducer
 
-from benchmarks.rig import MODES
+from benchmarks.rig import BARE_READ, BARE_TABLE, BARE_WRITE, MODES
 from benchmarks.timing import Figure, Race, done, in_turn
 from chatkeep import Store
 from chatkeep_langchain import ChatkeepSaver
@@ -49,31 +49,42 @@ class DeltaState(AgentState):
     messages: Annotated[list, DeltaChannel(_messages_delta_reducer)]
 
 
-class NoIO(BaseCheckpointSaver):
-    """The floor: keeps the latest checkpoint as the objects that it was given."""
+class Bare(BaseCheckpointSaver):
+    """The floor: a round trip for a read and a commit for a checkpoint, whose objects it keeps."""
 
-    def __init__(self):
+    def __init__(self, connection):
         super().__init__()
+        self.connection = connection
         self.latest = {}
 
-    def get_tuple(self, config):
+    def _get(self, config):
         found = self.latest.get(config["configurable"]["thread_id"])
         return found and found._replace(checkpoint=copy_checkpoint(found.checkpoint))
 
-    def put(self, config, checkpoint, metadata, new_versions):
+    def _put(self, config, checkpoint, metadata):
         key = config["configurable"]["thread_id"]
         where = {"thread_id": key, "checkpoint_ns": "", "checkpoint_id": checkpoint["id"]}
         self.latest[key] = CheckpointTuple({"configurable": where}, checkpoint, metadata, None, [])
         return self.latest[key].config
 
+    def get_tuple(self, config):
+        self.connection.execute(BARE_READ)
+        return self._get(config)
+
+    def put(self, config, checkpoint, metadata, new_versions):
+        self.connection.execute(BARE_WRITE)
+        return self._put(config, checkpoint, metadata)
+
     def put_writes(self, config, writes, task_id, task_path=""):
         pass
 
     async def aget_tuple(self, config):
-        return self.get_tuple(config)
+        await self.connection.execute(BARE_READ)
+        return self._get(config)
 
-    async def aput(self, *args):
-        return self.put(*args)
+    async def aput(self, config, checkpoint, metadata, new_versions):
+        await self.connection.execute(BARE_WRITE)
+        return self._put(config, checkpoint, metadata)
 
     async def aput_writes(self, config, writes, task_id, task_path=""):
         pass
@@ -112,8 +123,13 @@ async def agents(rig):
     def question():
         return HumanMessage(rig.samples.text(200), id=rig.samples.id())
 
+    rig.query(BARE_TABLE)
     for mode in MODES:
-        async with Store(rig.url) as store, stock_saver(rig.url, mode) as saver:
+        async with (
+            Store(rig.url) as store,
+            stock_saver(rig.url, mode) as saver,
+            stock_saver(rig.url, mode) as spare,
+        ):
             await done(saver.setup())
             sides = {
                 "ours": partial(
@@ -123,7 +139,7 @@ async def agents(rig):
                 "delta": partial(
                     turn, mode, create_agent(model, checkpointer=saver, state_schema=DeltaState)
                 ),
-                "floor": partial(turn, mode, create_agent(model, checkpointer=NoIO())),
+                "floor": partial(turn, mode, create_agent(model, checkpointer=Bare(spare.conn))),
             }
 
             def play(keys, sides=sides):

@@ -14,6 +14,8 @@ from tests.support.postgres import fresh_database
 # Each table starts with this many other conversations, of 20 messages each.
 OTHER_CONVERSATIONS = 2000
 MODES = ("sync", "async")
+BARE_TABLE = "CREATE TABLE IF NOT EXISTS bare (n int)"
+BARE_READ, BARE_WRITE = "SELECT 1", "INSERT INTO bare VALUES (1)"
 
 
 @dataclass
@@ -41,8 +43,8 @@ class Rig:
     def round_trips(self):
         """Seconds for a bare `SELECT 1`, and for a bare durable one-row `INSERT`."""
         with psycopg.connect(self.url, autocommit=True) as connection:
-            connection.execute("CREATE TABLE IF NOT EXISTS bare (n int)")
-            statements = "SELECT 1", "INSERT INTO bare VALUES (1)"
+            connection.execute(BARE_TABLE)
+            statements = BARE_READ, BARE_WRITE
             return [median_time(connection.execute, sql, repeat=500) for sql in statements]
 
 

@@ -22,7 +22,8 @@ from chatkeep.plans import Plan
 # Sorts after every id.
 LATEST: Final = "\U0010ffff"
 
-_HEAD, _STATE, _WRITE, _VALUE, _MESSAGE = (number.to_bytes(4) for number in range(5))
+# The first column of a row that is no message.
+_HEAD, _STATE, _WRITE, _VALUE = range(4)
 # Writes may wait on $4 itself, though no such checkpoint is stored.
 _LOAD: Final = """
     WITH head AS (SELECT * FROM {conversations} WHERE message_key = $1),
@@ -54,7 +55,7 @@ _LOAD: Final = """
         mentioned::text)::text, body, NULL, NULL FROM writes
     UNION ALL SELECT 3, value_id COLLATE "default", body, NULL, NULL FROM {state_values}
         WHERE message_key = $1 AND value_id = ANY(ARRAY(SELECT unnest(value_ids) FROM states))
-    UNION ALL SELECT 4, message_json, NULL, position, id FROM wanted, LATERAL (
+    UNION ALL SELECT NULL, message_json, NULL, position, id FROM wanted, LATERAL (
         SELECT * FROM {messages} WHERE message_key = $1
         AND position >= lower(span) AND position < upper(span) ORDER BY position
     ) m
@@ -115,14 +116,13 @@ def _start_from(ledger: Ledger, head: Head | None, loaded: Loaded) -> None:
 
 def _read(chat: Handle, rows: Rows) -> tuple[Head | None, Loaded]:
     head, loaded = None, Loaded()
-    kinds, texts, positions = rows.raw(0), rows.raw(1), rows.raw(3)
-    is_message = list(map(_MESSAGE.__eq__, kinds))
+    texts, positions = rows.raw(1), rows.raw(3)
     found = decode_all(
-        list(compress(texts, is_message)), lambda: compress(rows.column(4), is_message)
+        list(compress(texts, positions)), lambda: compress(rows.column(4), positions)
     )
     loaded.messages = dict(zip(map(int.from_bytes, filter(None, positions)), found, strict=True))
-    for row in compress(count(), map(not_, is_message)):
-        kind, text, body = kinds[row], texts[row], rows.value(2, row)
+    for row in compress(count(), map(not_, positions)):
+        kind, text, body = rows.value(0, row), texts[row], rows.value(2, row)
         if kind == _VALUE:
             loaded.values[text.decode()] = body
         elif kind == _WRITE:

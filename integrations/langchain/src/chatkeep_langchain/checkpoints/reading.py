@@ -15,7 +15,8 @@ from langgraph.checkpoint.base import (
 from chatkeep import CorruptMessage
 from chatkeep.agents import Ledger, Loaded, State, pack, unpack
 from chatkeep_langchain.checkpoints.format import Format, Seen, is_snapshot
-from chatkeep_langchain.checkpoints.references import Resolver, listed_by
+from chatkeep_langchain.checkpoints.references import listed_by
+from chatkeep_langchain.checkpoints.resolving import Resolver
 
 # The checkpoint, never stored, from which an agent takes over a conversation begun elsewhere.
 ORIGIN: Final = "00000000-0000-6000-8000-000000000000"

@@ -11,7 +11,8 @@ from langgraph.checkpoint.base import WRITES_IDX_MAP, ChannelVersions, Checkpoin
 from chatkeep import InvalidInput
 from chatkeep.agents import Draft, Drafting, State, Write, unpack
 from chatkeep_langchain.checkpoints.format import Format, Seen, is_snapshot
-from chatkeep_langchain.checkpoints.references import Referrer, listed_by
+from chatkeep_langchain.checkpoints.references import listed_by
+from chatkeep_langchain.checkpoints.referring import Referrer
 
 _LARGE_BYTES: Final = 512
 DELTA_COUNTERS: Final = "counters_since_delta_snapshot"
