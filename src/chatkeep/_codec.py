@@ -9,6 +9,7 @@ from msgspec.structs import astuple, replace
 
 from chatkeep._checks import MAX_BATCH_BYTES, MAX_DEPTH, MAX_MESSAGE_BYTES
 from chatkeep._escapes import escape, too_large, unescape
+from chatkeep._plain import plain_copy
 from chatkeep.errors import CorruptMessage, InvalidInput
 from chatkeep.message import Message, ToolCall
 
@@ -45,26 +46,22 @@ def encode(message: Message, number: int = 0) -> bytes:
         message = replace(message, id=None, position=None, created_at=None, compacted=False)
     # The fast encoder changes some values silently, so its work counts only if it reads back.
     try:
-        row = _to_json(message)
-        exact = len(row) > MAX_MESSAGE_BYTES or astuple(decode_plain(row)) == astuple(message)
+        plain = plain_copy(message)
+        row = _to_json(plain or message)
+        is_sure = plain is not None or len(row) > MAX_MESSAGE_BYTES
+        exact = is_sure or astuple(decode_plain(row)) == astuple(message)
     except Exception:  # comparing runs the `__eq__` of whatever the message holds
         exact = False
-    if not exact or b"\\u0000" in row:
+    # The row starts with its text, so this many bytes hold no NUL and no nesting.
+    text = message.content
+    skip = len(text) if type(text) is str and "\0" not in text else 0
+    if not exact or row.find(b"\\u0000", skip) >= 0:
         row = _encode_escaped(message, f"messages[{number}]")
-    elif len(row) <= MAX_MESSAGE_BYTES and _may_be_deep(message, row):
+    elif not is_sure and row.count(b"}", skip) + row.count(b"]", skip) > MAX_DEPTH:
         escape(_from_json(row), f"messages[{number}]")
     if len(row) > MAX_MESSAGE_BYTES:
         raise too_large(f"messages[{number}]")
     return row
-
-
-def _may_be_deep(message: Message, row: bytes) -> bool:
-    # Each level takes two brackets, so only a row with much besides its text needs counting.
-    text = len(message.content) if isinstance(message.content, str) else 0
-    return (
-        len(row) - text > 2 * MAX_DEPTH
-        and row.count(b"}", text) + row.count(b"]", text) > MAX_DEPTH
-    )
 
 
 def _encode_escaped(message: Message, path: str) -> bytes:

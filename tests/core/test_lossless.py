@@ -1,4 +1,5 @@
 import json
+from collections import UserDict
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
@@ -20,7 +21,15 @@ from tests.core.kit import user
 AWKWARD = [
     *("a\0b", "\ud800", "\ud83d\ude00", "😀", "\\u0000", "", '"\\\n'),
     *(float("nan"), float("-inf"), -0.0, 1.0, 5e-324, 1e308, True, None, 2**64, -(10**400)),
-    *(b"\xff\0", UUID(int=7), Decimal("1.10"), Decimal("NaN"), date(2020, 1, 2), time(3, 4)),
+    *(
+        b"\xff\0",
+        UUID(int=7),
+        Decimal("1.10"),
+        Decimal(1),
+        Decimal("NaN"),
+        date(2020, 1, 2),
+        time(3, 4),
+    ),
     *(datetime(2020, 1, 2, 3), datetime(2020, 1, 2, tzinfo=UTC), timedelta(-1, 2, 3)),
     *((1, [2]), {1}, frozenset({2}), {"z": 1, "a": 2}, {1: "int", (2, 3): "tuple", None: 0}),
     *({"\0": 1}, {"$bytes": "AA=="}, {"$escaped": True}, {"$escaped": {"$int": "1"}}),
@@ -82,6 +91,8 @@ def nested(depth, value="leaf"):
 
 def test_awkward_values_read_back_the_same_and_cast_to_jsonb(chat, sql):
     written = [*map(holding, AWKWARD), *(user(v) for v in AWKWARD if isinstance(v, str))]
+    written += [Message("user", "x", metadata={"value": value}) for value in AWKWARD]
+    written += [Message("user", "x" * 99, native={"any": {"value": value}}) for value in AWKWARD]
     chat.add(written)
     # By repr, which tells 1 from 1.0, sees the order of keys, and takes NaN for NaN.
     assert repr(chat.messages(stamped=False)) == repr(written)
@@ -104,6 +115,15 @@ def test_sdk_objects_come_back_as_plain_data(chat):
     assert chat.messages() == [Message("user", ["Hi", {"tokens": 3}], metadata=plain)]
 
 
+def test_a_mapping_is_stored_by_its_items_even_if_it_is_a_dataclass(chat):
+    @dataclass(eq=False)
+    class Headers(UserDict):
+        data: dict
+
+    chat.add(Message("user", "x", metadata={"headers": Headers({"a": 1})}))
+    assert chat.messages()[0].metadata == {"headers": {"a": 1}}
+
+
 def test_what_would_not_read_back_is_refused_by_name_with_its_batch(chat):
     circular = []
     circular.append(circular)
@@ -120,6 +140,7 @@ def test_what_would_not_read_back_is_refused_by_name_with_its_batch(chat):
         (holding(circular), "100 levels"),
         (holding(nested(102)), "100 levels"),
         (holding(nested(5000)), "100 levels"),
+        (Message("user", "x" * 999, metadata={"v": json.loads("[" * 101 + "]" * 101)}), "100 lev"),
     ]:
         with pytest.raises(InvalidInput, match=cause):
             chat.add([user("fine"), message])

@@ -23,10 +23,14 @@ _BOOL, _BYTEA, _INT8, _INT4, _TEXT, _TIMESTAMPTZ = 16, 17, 20, 23, 25, 1184
 _SPAN: Final = re.compile(r"(\d+),(\d+)")
 
 
-def _array(element_type: int, items: Sequence[bytes | None]) -> bytes:
-    pieces = [_array_header(1, 1, element_type, len(items), 1)]
-    for item in items:
-        pieces += (b"\xff\xff\xff\xff",) if item is None else (_int4(len(item)), item)
+def _array(element_type: int, items: Sequence[Any]) -> bytes:
+    """`items` are bytes or None."""
+    pieces = [_array_header(1, 1, element_type, len(items), 1)] * (2 * len(items) + 1)
+    if all(items):
+        pieces[1::2], pieces[2::2] = map(_int4, map(len, items)), items
+    else:
+        pieces[1::2] = [_int4(-1 if item is None else len(item)) for item in items]
+        pieces[2::2] = [item or b"" for item in items]
     return b"".join(pieces)
 
 
