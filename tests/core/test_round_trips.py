@@ -47,3 +47,12 @@ def test_a_read_or_an_append_is_one_round_trip(connect, proxy):
     proxy.round_trips = 0
     assert store.conversation("new").add(turns(1)) == 2
     assert proxy.round_trips == 1
+
+
+def test_a_locked_write_plans_its_statements_once(connect, proxy):
+    chat = connect(proxy.url, pool_size=1).conversation("c")
+    chat.add(turns(3))
+    chat.pop()
+    fault = proxy.drop_before(b"FOR UPDATE")
+    assert chat.pop() == turns(3)[-2]
+    assert not fault.triggered.is_set()

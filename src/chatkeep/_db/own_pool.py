@@ -135,7 +135,7 @@ class OwnPool(SyncPoolSource):
         self._stock.close_idle()
 
     def _run(self, work: Work[T]) -> T:
-        stock = self._stock
+        stock, work.exclusive = self._stock, True
         if not (patience := work.patience()):
             raise exhausted(work)
         try:

@@ -30,7 +30,9 @@ Op: TypeAlias = Generator[tuple[Any, ...], Rows, T]
 
 _NOT_PREPARED, _ALREADY_PREPARED = "26000", "42P05"
 _MISSES_BEFORE_UNPREPARED: Final = 20
+_PLANNED_ANEW_BYTES: Final = 4096
 _SAVEPOINT: Final = "SAVEPOINT chatkeep"
+_BACKEND: Final = "; SELECT pg_backend_pid()"
 _ABANDONED: Final = "the call was cancelled"
 _IDLE: Final = int(TransactionStatus.IDLE)
 _FATAL: Final = int(ExecStatus.FATAL_ERROR)
@@ -59,6 +61,8 @@ class Work(Generic[T]):
     # The conversation whose lock it may have to wait for.
     key: object
     asked_at: float
+    # Whether only chatkeep uses the connection, so that nobody else drops its statements.
+    exclusive: bool = False
     # Set from another thread, once nobody waits for the result.
     abandoned: bool = False
     # How far it has got, for whoever cleans up after it.
@@ -87,6 +91,8 @@ class NoAnswer(Unavailable):
 class _Prepared:
     names: set[bytes] = field(default_factory=set)
     misses: int = 0
+    # Each may have left a statement on the server that `names` lacks.
+    unfinished: int = 0
 
 
 _prepared: Final[WeakKeyDictionary[AnyConnection, _Prepared]] = WeakKeyDictionary()
@@ -106,8 +112,7 @@ def converse(connection: AnyConnection, work: Work[T], borrowed: bool = False) -
         prepared = _prepared[connection] = _Prepared()
     begin, commit, rollback = _brackets(connection, work, borrowed)
     timeout = float("inf") if work.mode is Mode.SETUP else work.timeout
-    # A prepared statement may be missing behind a pooler, which would abort a transaction.
-    cache = None if begin else prepared
+    cache: _Prepared | None = prepared
     work.begun = True
     if work.abandoned:
         raise Refused(_ABANDONED)
@@ -115,8 +120,13 @@ def converse(connection: AnyConnection, work: Work[T], borrowed: bool = False) -
     nested = begin == _SAVEPOINT
     if begin:
         work.undo, work.may_cancel = rollback, not nested
-        yield from send_script(pgconn, begin, work, timeout)
+        # A statement that is missing, or prepared twice, aborts a transaction. Behind a pooler
+        # either can happen, and there the backend is not the one that the connection names.
+        is_known = work.exclusive and work.mode is Mode.TRANSACTION and not prepared.unfinished
+        began = yield from send_script(pgconn, begin + _BACKEND * is_known, work, timeout)
         work.may_cancel = True
+        if not is_known or began.get_value(0, 0) != b"%d" % pgconn.backend_pid:
+            cache = None
     op, request = work.op, work.request
     try:
         while True:
@@ -193,8 +203,12 @@ def _execute(
     sql, name = work.tables.statement(request[0])
     values = list(map(dump, request[1:]))
     binary = [1] * len(values)
+    # A plan that was made for any parameters can take quadratic time on long lists.
+    if work.undo and sum(map(len, filter(None, values))) > _PLANNED_ANEW_BYTES:
+        prepared = None
     if prepared is not None and prepared.misses < _MISSES_BEFORE_UNPREPARED:
         if name not in prepared.names:
+            prepared.unfinished += 1
             pgconn.send_prepare(name, sql)
             try:
                 _checked(pgconn, (yield from drain(pgconn, work, timeout)))
@@ -202,6 +216,7 @@ def _execute(
                 if error.sqlstate != _ALREADY_PREPARED:
                     raise
             prepared.names.add(name)
+            prepared.unfinished -= 1
         pgconn.send_query_prepared(name, values, binary, 1)
         try:
             result = _checked(pgconn, (yield from drain(pgconn, work, timeout)))
