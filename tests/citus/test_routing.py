@@ -94,6 +94,8 @@ def test_every_method_of_a_conversation(watched):
         for name, *args in CALLS:
             getattr(chat if name == "fit" else plain, name)(*args)
             assert watched.strays() == [], name
+        for _ in range(2):
+            watched.store.conversation(KEY, "u", Trim()).add(TURN * 8)
         plain.messages(include_compacted=True, limit=5)
         assert watched.strays() == []
 

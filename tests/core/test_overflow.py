@@ -95,6 +95,52 @@ def test_a_trim_undoes_nothing_that_happened_since_it_read(chat, act, left):
     assert texts(chat.messages()) == left
 
 
+@pytest.mark.parametrize(
+    ("act", "left"),
+    [
+        (lambda chat: chat.add(turns(1, 7)), ["q7", "a7", "q2", "a2"]),
+        (lambda chat: chat.add(system("late")), ["late", "q1", "a1", "q2", "a2"]),
+        (lambda chat: chat.replace(turns(1)), ["q0", "a0", "q2", "a2"]),
+        (lambda chat: (chat.delete(), chat.add(turns(2, 7))), ["q8", "a8", "q2", "a2"]),
+    ],
+)
+def test_an_add_trims_what_is_there_when_it_lands(store, chat, act, left):
+    acts = [act]
+
+    def count_tokens(message):
+        if acts:
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(acts.pop(), chat).result()
+        return 1
+
+    chat.add(turns(2))
+    store.conversation("c", overflow=Trim(1, 99, count_tokens)).add(turns(1, 2))
+    assert texts(chat.messages()) == left
+
+
+def test_a_trim_that_fails_does_not_fail_the_add(store, chat, caplog):
+    chat.add(turns(2))
+    failing = Trim(max_tokens=99, count_tokens=lambda message: 1 // 0)
+    assert store.conversation("c", overflow=failing).add(turns(1, 2)) == 6
+    assert "not compacted" in caplog.text
+    assert chat.messages() == turns(3)
+
+
+def test_a_batch_that_trims_is_stored_once_under_its_key(store, chat):
+    chat.add(turns(2))
+    trimmed = store.conversation("c", overflow=Trim())
+    assert [trimmed.add(turns(1, 2), idempotency_key="k") for _ in range(2)] == [6, 6]
+    assert (chat.messages(), transcript(chat)) == (turns(2, 1), turns(3))
+
+
+def test_concurrent_appends_that_trim_leave_the_newest(store):
+    chat = store.conversation("c", overflow=Trim())
+    at_once(4, lambda n: [chat.add(turns(1, 10 * n + step)) for step in range(6)])
+    chat.add(turns(1, 99))
+    assert len(transcript(chat)) == 50
+    assert chat.messages() == transcript(chat)[-4:]
+
+
 def test_a_trim_whose_reply_is_lost_still_says_what_it_hid(connect, proxy):
     chat = connect(proxy.url).conversation("c")
     chat.add(turns(3))

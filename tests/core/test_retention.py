@@ -6,6 +6,7 @@ import pytest
 
 from chatkeep import Erased, InvalidInput, Store
 from tests.core.kit import all_rows, fill_every_table, system, texts, turns, user
+from tests.support.processes import wait_until
 
 MONTH = timedelta(days=30)
 
@@ -80,7 +81,8 @@ def test_a_conversation_written_during_a_purge_survives_whole(
         assert fault.triggered.wait(30)
         Store(connection).conversation("c").add(written)
         fault.released.set()
-        assert not fault.answered.wait(0.1), "the purge should wait for the writer's lock"
+        blocked = "SELECT 1 FROM pg_stat_activity WHERE %s = ANY(pg_blocking_pids(pid))"
+        wait_until(lambda: sql(blocked, connection.info.backend_pid))
         connection.commit()
         assert purge.result() == Erased(1, 2)
     assert sorted(texts(chat.messages())) == ["a0", "new", "q0"]

@@ -9,12 +9,13 @@ def test_making_a_store_and_handles_does_no_io(connect, proxy):
     assert proxy.connections == 0
 
 
-def test_an_add_that_trims_is_three_round_trips(connect, proxy):
+def test_an_add_that_trims_is_two_round_trips(connect, proxy):
     chat = connect(proxy.url, pool_size=1).conversation("c", overflow=Trim())
-    chat.add(turns(30))
+    chat.add(turns(29))
+    chat.add(turns(1, 29))
     proxy.round_trips = 0
     chat.add(turns(1, 30))
-    assert proxy.round_trips == 3
+    assert proxy.round_trips == 2
     assert chat.messages() == turns(10, 21)
 
 

@@ -7,7 +7,7 @@ from datetime import timedelta
 
 import pytest
 
-from chatkeep import Approval, ChatkeepError, Erased, Message, Summarize, ToolCall
+from chatkeep import Approval, ChatkeepError, Erased, Message, Summarize, ToolCall, Trim
 from chatkeep_langchain import resume
 from tests.support.processes import wait_until
 from tests.support.refunds import APPROVE, refund_agent
@@ -114,6 +114,15 @@ def test_a_claim_is_won_by_the_caller_who_made_it(sweep, store, fragile):
     ):
         chat = store.conversation(key)
         assert (holder, chat.approvals(), started(chat)) == ("me", [], [False])
+
+
+def test_an_append_that_trims_is_stored_once(sweep, store, fragile):
+    for key, total in sweep(
+        lambda key: fragile.conversation(key).add(TURN * 10),
+        lambda key: fragile.conversation(key, overflow=Trim()).add(TURN),
+    ):
+        assert total == len(transcript(store, key)) == 22
+        assert store.conversation(key).messages() == TURN * 10
 
 
 def test_a_summary_is_stored_once(sweep, store, fragile):

@@ -7,19 +7,19 @@ from typing import Final
 
 from chatkeep._checks import UNSET, Id, check_id
 from chatkeep._codec import digest, encode_batch
-from chatkeep._db.rows import texts
+from chatkeep._db.rows import dump_spans, texts
 from chatkeep._db.spans import close, reopen, without
 from chatkeep._db.titles import derive_title
 from chatkeep._db.wire import Mode, Op, ask
 from chatkeep._ops.batch import MessageLike, as_messages, filed_roles, pin_digest
-from chatkeep._ops.compact import compact
+from chatkeep._ops.compact import compact, trim_ahead
 from chatkeep._ops.handle import Handle, new_owner
 from chatkeep._ops.head import HAS_TOKEN, Head, change, insert, pin
 from chatkeep._ops.info import info
 from chatkeep._ops.read import PINNED, read_stamped
 from chatkeep.errors import CorruptMessage, DatabaseError
 from chatkeep.message import Message
-from chatkeep.overflow import log_not_compacted
+from chatkeep.overflow import Trim, log_not_compacted
 from chatkeep.plans import Plan
 
 _COUNT: Final = """
@@ -54,13 +54,24 @@ _APPEND: Final = f"""
 """
 # Null for no rows, which `greatest` passes over. Citus refuses a clock inside a CASE.
 _NOW_IF_ANY: Final = "statement_timestamp() + CASE WHEN $5 > 0 THEN interval '0' END"
+_UPDATE: Final = f"""
+    UPDATE {{conversations}} c SET {_COUNT},
+        updated_at = greatest(updated_at, {_NOW_IF_ANY}),
+        active_hour = greatest(active_hour, date_bin('1 hour', {_NOW_IF_ANY}, 'epoch'))
+"""
 # For the rest of a batch whose system message, $9, may be the one that is pinned already.
 _APPEND_IF_PINNED: Final = f"""
     WITH head AS (
-        UPDATE {{conversations}} c SET {_COUNT},
-            updated_at = greatest(updated_at, {_NOW_IF_ANY}),
-            active_hour = greatest(active_hour, date_bin('1 hour', {_NOW_IF_ANY}, 'epoch'))
-        WHERE message_key = $1 AND {_MAY_WRITE} AND pinned_digest = $9
+        {_UPDATE} WHERE message_key = $1 AND {_MAY_WRITE} AND pinned_digest = $9
+        RETURNING message_count, last_position
+    ), {_THEN_INSERT}
+"""
+# Takes the head as it will be, and applies only if nothing has happened since that was worked out.
+_APPEND_AND_TRIM: Final = f"""
+    WITH head AS (
+        {_UPDATE}, visible = $9::text::int8range[], revision = $10, receipts = $11
+        WHERE message_key = $1 AND {_MAY_WRITE}
+            AND revision + 1 = $10 AND last_position + $5 = $12 AND created_at = $13
         RETURNING message_count, last_position
     ), {_THEN_INSERT}
 """
@@ -84,6 +95,11 @@ def add(
         token = int.from_bytes(os.urandom(8), signed=True)
     else:
         token = digest(b"add:" + check_id(idempotency_key, "idempotency_key").encode())
+    # Any other handler is asked after the add, as it may take long or call the store.
+    if batch and type(chat.overflow) is Trim:
+        total = yield from _store_and_trim(chat, chat.overflow, batch, rows, token)
+        if total is not None:
+            return total
     total = (yield from _store(chat, batch, rows, token, pin_system)) if batch else None
     if total is None:
         found = yield from info(chat)
@@ -95,6 +111,20 @@ def add(
             # The messages are stored. Raising now would make the caller send them again.
             log_not_compacted(chat.id, error)
     return total
+
+
+def _store_and_trim(
+    chat: Handle, trim: Trim, batch: list[Message], rows: list[bytes], token: int
+) -> Plan[int | None]:
+    """Both in one commit. None if it has done neither."""
+    roles = [message.role for message in batch]
+    if "system" in roles or (head := (yield from trim_ahead(chat, trim, rows))) is None:
+        return None
+    trimmed = dump_spans(head.visible), head.revision, head.receipts
+    more = *trimmed, head.last_position, head.created_at
+    return (
+        yield from _send(chat, _APPEND_AND_TRIM, derive_title(batch), roles, rows, token, *more)
+    )
 
 
 def _store(
@@ -114,19 +144,32 @@ def _store(
         sent_roles = [role for number, role in enumerate(roles) if number not in pins]
         sent_rows = [row for number, row in enumerate(rows) if number not in pins]
     if len(expected) <= 1:
-        request = (
-            *(statement, chat.id, new_owner(chat), chat.user_id is UNSET, title, len(sent_rows)),
-            *(texts(sent_roles), texts(sent_rows), token, *expected),
-        )
-        try:
-            if found := (yield from chat._db.run(partial(ask, request), Mode.WRITE)):
-                total: int = found.value()
-                return total
-        except DatabaseError as error:
-            # By name, since Citus may not pass the error's code on.
-            if "_token_uidx" not in str(error) and error.sqlstate != "23505":
-                raise
+        total = yield from _send(chat, statement, title, sent_roles, sent_rows, token, *expected)
+        if total is not None:
+            return total
     return (yield from change(chat, partial(_store_locked, chat, roles, rows, pins, title, token)))
+
+
+def _send(
+    chat: Handle,
+    statement: str,
+    title: str | None,
+    roles: list[str],
+    rows: list[bytes],
+    token: int,
+    *more: object,
+) -> Plan[int | None]:
+    """The transcript's length, or None if the statement's condition fails or the token is taken."""
+    owner = new_owner(chat), chat.user_id is UNSET
+    request = statement, chat.id, *owner, title, len(rows), texts(roles), texts(rows), token, *more
+    try:
+        found = yield from chat._db.run(partial(ask, request), Mode.WRITE)
+    except DatabaseError as error:
+        # By name, since Citus may not pass the error's code on.
+        if "_token_uidx" not in str(error) and error.sqlstate != "23505":
+            raise
+        return None
+    return found.value() if found else None
 
 
 def _store_locked(

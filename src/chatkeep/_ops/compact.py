@@ -1,25 +1,20 @@
 """Carrying out what an overflow handler asks for."""
 
-import asyncio
-import inspect
-from collections.abc import Awaitable
-from concurrent.futures import ThreadPoolExecutor
-from contextvars import copy_context
 from functools import partial
 from itertools import count
 from typing import Final
 
-from chatkeep._codec import encode
+from chatkeep._codec import decode, encode
 from chatkeep._db.rows import Rows, bigints, dump_spans
 from chatkeep._db.spans import close, pack, reopen, unpack
 from chatkeep._db.wire import Mode, Op
 from chatkeep._ops.handle import Handle, check_handler
 from chatkeep._ops.head import HEAD_COLUMNS, Head, change, insert
 from chatkeep._ops.read import COLUMNS, FROM_VISIBLE, read_stamped, select
-from chatkeep.errors import ChatkeepError
+from chatkeep._ops.summarizing import summarize
 from chatkeep.message import Message
-from chatkeep.overflow import Backlog, Compaction, OverflowHandler, Summarizer
-from chatkeep.plans import Plan, either
+from chatkeep.overflow import Backlog, Compaction, OverflowHandler, Trim
+from chatkeep.plans import Plan
 from chatkeep.records import Compacted
 from chatkeep.turns import cut_between_turns, preamble_length
 
@@ -52,10 +47,7 @@ def compact(
     for _ in range(_TRIES):
         rows = yield from select(chat, _SNAPSHOT, chat.id)
         visible = read_stamped(rows)
-        lead = preamble_length(visible)
-        preamble, rest = visible[:lead], visible[lead:]
-        asked = handler.plan(Backlog(preamble, rest, chat.capacity, forced))
-        cut = cut_between_turns(rest, asked.count) if asked else 0
+        preamble, rest, asked, cut = _ask(chat, handler, visible, forced)
         if asked is None or not cut:
             break
         done, leaving = Compacted(rest[:cut]), rest[:cut]
@@ -74,6 +66,36 @@ def compact(
     return Compacted()
 
 
+def _ask(
+    chat: Handle, handler: OverflowHandler, visible: list[Message], forced: bool
+) -> tuple[list[Message], list[Message], Compaction | None, int]:
+    """The preamble, the rest, what the handler asks for, and how many of the rest that hides."""
+    lead = preamble_length(visible)
+    preamble, rest = visible[:lead], visible[lead:]
+    asked = handler.plan(Backlog(preamble, rest, chat.capacity, forced))
+    return preamble, rest, asked, cut_between_turns(rest, asked.count) if asked else 0
+
+
+def trim_ahead(chat: Handle, trim: Trim, rows: list[bytes]) -> Plan[Head | None]:
+    """The head as it will be once `rows` are appended and `trim` has acted, if that can be told."""
+    if not (snapshot := (yield from select(chat, _SNAPSHOT, chat.id))):
+        return None
+    head, new = _head_of(snapshot), list(map(decode, rows))
+    for message, position in zip(new, head.take_positions(len(new)), strict=True):
+        message.position = position
+    try:
+        preamble, rest, _, cut = _ask(chat, trim, read_stamped(snapshot) + new, forced=False)
+    except Exception:  # it must not fail the add, after which `compact` will meet it again
+        return None
+    _show(head, preamble + rest[cut:])
+    return head
+
+
+def _show(head: Head, staying: list[Message]) -> None:
+    head.visible = reopen(pack(message.position or 0 for message in staying), head.last_position)
+    head.sign()
+
+
 def _head_of(snapshot: Rows) -> Head:
     """As much of the head as it takes to tell whether the conversation has changed since."""
     created_at, total, last_position, revision, receipts = map(snapshot.value, range(5, 10))
@@ -82,9 +104,8 @@ def _head_of(snapshot: Rows) -> Head:
 
 def _show_only(chat: Handle, seen: Head, staying: list[Message]) -> Plan[bool]:
     """Trim in one statement, which works unless more than appends have happened since `seen`."""
-    visible = reopen(pack(message.position or 0 for message in staying), seen.last_position)
-    seen.sign()
-    values = chat.id, seen.created_at, seen.revision, dump_spans(visible), seen.receipts
+    _show(seen, staying)
+    values = chat.id, seen.created_at, seen.revision, dump_spans(seen.visible), seen.receipts
     tries = count()
 
     def op() -> Op[bool]:
@@ -121,33 +142,3 @@ def _hide(
         front += yield from insert(chat, head, ["user"], [encode(done.summary)])
     head.visible = reopen(pack(front + current[end:]), head.last_position)
     return True
-
-
-def summarize(asked: Compaction, messages: list[Message]) -> Plan[Message]:
-    assert asked.summarize is not None
-    text = yield from either(
-        partial(_call, asked.summarize),
-        partial(_acall, asked.asummarize or asked.summarize),
-        messages,
-    )
-    if not isinstance(text, str) or not text.strip():
-        raise ChatkeepError("the summariser returned no text, so nothing was hidden")
-    return Message("system", text, summary=True)
-
-
-def _call(fn: Summarizer, messages: list[Message]) -> object:
-    result = fn(messages)
-    if not inspect.isawaitable(result):
-        return result
-    # On a thread of its own, since this one may be running a loop already.
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(copy_context().run, asyncio.run, _awaited(result)).result()
-
-
-async def _acall(fn: Summarizer, messages: list[Message]) -> object:
-    result = await asyncio.to_thread(fn, messages)
-    return await result if inspect.isawaitable(result) else result
-
-
-async def _awaited(result: Awaitable[object]) -> object:
-    return await result

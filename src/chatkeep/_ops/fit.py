@@ -8,10 +8,10 @@ from chatkeep._codec import digest, encode
 from chatkeep._db.rows import bigints
 from chatkeep._db.wire import Op
 from chatkeep._ops.batch import MessageLike, as_messages
-from chatkeep._ops.compact import summarize
 from chatkeep._ops.handle import Handle
 from chatkeep._ops.head import HAS_TOKEN, Head, change, insert_hidden
 from chatkeep._ops.read import ERA, read_bare, select
+from chatkeep._ops.summarizing import summarize
 from chatkeep._ops.window import token_budget
 from chatkeep.message import Message
 from chatkeep.overflow import Backlog, Compaction, log_not_compacted
