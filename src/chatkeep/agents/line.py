@@ -8,6 +8,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Final
 
 from chatkeep._ops.handle import Handle
@@ -51,9 +52,8 @@ class Line:
         if (state_id := job.after) is not None:
             yield from self._until(job, self._may_follow, _PATIENCE)
             job.after = None
-            # A checkpoint that is made of this result is not handed over until it is stored.
-            if job.lingers and not self._stored.get(state_id):
-                yield from self._until(job, lambda _: False, _LINGER)
+            if job.lingers:
+                yield from self._until(job, partial(self._gains_nothing, state_id), _LINGER)
         yield from self._until(job, self._take_turn, timeout)
 
     def leave(self, job: Job) -> None:
@@ -87,6 +87,15 @@ class Line:
 
     def _may_follow(self, job: Job) -> bool:
         return job.after is None or job.after in self._stored
+
+    def _gains_nothing(self, state_id: str, job: Job) -> bool:
+        """Whether a result on this checkpoint would linger in vain."""
+        # The next checkpoint has gone by, or is a change that is made of this result.
+        if state_id != next(reversed(self._stored), None) or self._stored[state_id]:
+            return True
+        # Parallel tasks share a few threads, which their results must not hold up.
+        others = (other for other in self._jobs if other is not job and not other.done)
+        return any(other.state_id is None and self._may_follow(other) for other in others)
 
     def _take_turn(self, job: Job) -> bool:
         self._writer = self._writer or job

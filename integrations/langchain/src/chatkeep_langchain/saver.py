@@ -170,8 +170,9 @@ class ChatkeepSaver(BaseCheckpointSaver[int]):
         # What is not a node's result, such as input, may be written on no stored checkpoint.
         after = at.state_id if task_path and at.state_id != ORIGIN else None
         learn = partial(self._learn_thread, at)
-        # No checkpoint follows an error or an interrupt.
-        lingers = WRITES_IDX_MAP.keys().isdisjoint(channel for channel, _ in writes)
+        # No checkpoint follows an error or an interrupt, and under a limit it may have to queue.
+        is_result = WRITES_IDX_MAP.keys().isdisjoint(channel for channel, _ in writes)
+        lingers = is_result and not config.get("max_concurrency")
         yield from save(
             at.chat,
             at.ledger,
