@@ -19,6 +19,7 @@ GROUPS = {
     "windows": "windows",
     "llamaindex": "llamaindex",
     "agents": "agents",
+    "adapters": "adapters",
     "bulk": "bulk",
     "others": "others",
 }

@@ -52,9 +52,9 @@ def encode(message: Message, number: int = 0) -> bytes:
         exact = is_sure or astuple(decode_plain(row)) == astuple(message)
     except Exception:  # comparing runs the `__eq__` of whatever the message holds
         exact = False
-    # The row starts with its text, so this many bytes hold no NUL and no nesting.
+    # The row starts with its text, so this many bytes need no search for a NUL or for nesting.
     text = message.content
-    skip = len(text) if type(text) is str and "\0" not in text else 0
+    skip = len(text) if type(text) is str and "\0" not in text and "\\" not in text else 0
     if not exact or row.find(b"\\u0000", skip) >= 0:
         row = _encode_escaped(message, f"messages[{number}]")
     elif not is_sure and row.count(b"}", skip) + row.count(b"]", skip) > MAX_DEPTH:
