@@ -14,7 +14,7 @@ from langchain_postgres import PostgresChatMessageHistory
 
 from benchmarks.others import table_scans
 from benchmarks.rig import MODES
-from benchmarks.timing import Figure, growth, in_turn
+from benchmarks.timing import Figure, growth, in_turn, twin
 from chatkeep import Store
 
 SMALL, LARGE = 100_000, 1_000_000
@@ -122,7 +122,7 @@ async def bulk(large):
         with Store(small.url) as few, Store(large.url) as many:
             for mode in MODES:
                 for work, (name, *args) in calls.items():
-                    methods = [getattr(s, "a" * (mode == "async") + name) for s in (few, many)]
+                    methods = [twin(s, name, mode) for s in (few, many)]
                     sides = ([partial(method, *args, user) for user in users] for method in methods)
                     times = await in_turn(*sides, check=False)
                     yield growth(f"{work}, a million against a tenth, {mode}", *times, 1.5)

@@ -11,7 +11,7 @@ from time import perf_counter
 
 from benchmarks.chains import fill
 from benchmarks.rig import MODES, OTHER_CONVERSATIONS, median_time
-from benchmarks.timing import Figure, done, ms, own_data_frozen
+from benchmarks.timing import Figure, done, ms, own_data_frozen, twin
 from chatkeep import Approval, Message, Store, Summarize, ToolCall, Trim
 from chatkeep_langchain import to_core
 
@@ -34,7 +34,7 @@ async def exercise(store, chat, messages, mode):
     seconds = {}
 
     async def timed(label, target, name, *args, **kwargs):
-        call = partial(getattr(target, "a" * (mode == "async") + name), *args, **kwargs)
+        call = partial(twin(target, name, mode), *args, **kwargs)
         started = perf_counter()
         result = await done(call())
         seconds[label or f"`{name}`"] = perf_counter() - started

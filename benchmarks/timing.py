@@ -13,6 +13,10 @@ async def done(result):
     return await result if inspect.isawaitable(result) else result
 
 
+def twin(target, name, mode):
+    return getattr(target, "a" * (mode == "async") + name)
+
+
 @contextmanager
 def own_data_frozen():
     """The collector stays on, but no side pays for its walks over the benchmark's own data."""

@@ -10,7 +10,7 @@ from chatkeep_langchain import ApprovalMiddleware, ChatkeepSaver
 APPROVE = {"type": "approve"}
 
 
-class _Model(BaseChatModel):
+class RefundModel(BaseChatModel):
     _llm_type = "scripted"
 
     def bind_tools(self, tools, **options):
@@ -33,5 +33,5 @@ def refund_agent(store, on_refund):
 
     approval = ApprovalMiddleware(store, interrupt_on={"refund": True})
     return create_agent(
-        _Model(), [refund], middleware=[approval], checkpointer=ChatkeepSaver(store)
+        RefundModel(), [refund], middleware=[approval], checkpointer=ChatkeepSaver(store)
     )
