@@ -50,10 +50,24 @@ def test_a_read_or_an_append_is_one_round_trip(connect, proxy):
     assert proxy.round_trips == 1
 
 
-def test_a_locked_write_plans_its_statements_once(connect, proxy):
-    chat = connect(proxy.url, pool_size=1).conversation("c")
-    chat.add(turns(3))
-    chat.pop()
-    fault = proxy.drop_before(b"FOR UPDATE")
-    assert chat.pop() == turns(3)[-2]
-    assert not fault.triggered.is_set()
+@pytest.mark.parametrize(
+    ("write", "trips"),
+    [
+        (lambda chat: chat.update(title="Refund"), 2),
+        (lambda chat: chat.put_checkpoint("state"), 2),
+        (lambda chat: chat.replace([system("rules"), *turns(2)]), 3),
+        (lambda chat: chat.delete(), 3),
+        (lambda chat: chat.pop(), 4),
+    ],
+)
+def test_a_locked_write_waits_only_for_what_it_reads(connect, proxy, write, trips):
+    store = connect(proxy.url, pool_size=1)
+    first, second = store.conversation("a"), store.conversation("b")
+    for chat in (first, second):
+        chat.add(turns(3))
+    write(first)
+    planned_again = proxy.drop_before(b"FOR UPDATE")
+    proxy.round_trips = 0
+    write(second)
+    assert proxy.round_trips == trips
+    assert not planned_again.triggered.is_set()

@@ -127,6 +127,26 @@ def test_a_time_out_leaves_the_callers_transaction_usable(store, url, blocked, o
     assert transcript(store, "k") == transcript(store, "stuck") == ["hello"]
 
 
+@pytest.mark.parametrize("mishap", ["time-out", "refusal"])
+def test_a_commit_that_was_sent_behind_a_failing_statement_is_not_carried_out(
+    mishap, store, url, open_store
+):
+    store.conversation("k").add(HELLO)
+    with ConnectionPool(url, min_size=1, open=False) as pool, psycopg.connect(url) as other:
+        chat = open_store(pool, timeout=0.3, retry_for=0).conversation("k")
+        if mishap == "time-out":
+            other.execute("LOCK chat_messages IN SHARE MODE")
+        else:
+            other.execute("ALTER TABLE chat_messages ADD CHECK (message_json !~ 'new')")
+            other.commit()
+        with pytest.raises((Unavailable, DatabaseError), match=r"did not answer|violates"):
+            chat.replace(Message("user", "new"))
+        other.rollback()
+        assert (chat.messages(), chat.info().message_count) == ([HELLO], 1)
+        assert chat.pop() == HELLO
+        assert pool.get_stats()["connections_num"] == 1
+
+
 def test_a_failed_transaction_or_a_pipeline_is_refused_and_left_alone(store, url, open_store):
     with psycopg.connect(url) as connection:
         chat = open_store(connection).conversation("k")

@@ -9,7 +9,7 @@ from typing import Final, TypeVar
 from chatkeep._db import schema
 from chatkeep._db.sources import Source
 from chatkeep._db.tables import Tables
-from chatkeep._db.wire import ConnectionLost, Mode, Op, Refused, Work
+from chatkeep._db.work import ConnectionLost, Mode, Op, Refused, Work
 from chatkeep.errors import DatabaseError, SchemaError, Unavailable
 from chatkeep.plans import Plan
 

@@ -13,16 +13,9 @@ from psycopg.waiting import wait, wait_async
 
 from chatkeep import plans
 from chatkeep._db.conninfo import one_line
-from chatkeep._db.wire import (
-    AnyConnection,
-    ConnectionLost,
-    Refused,
-    Work,
-    converse,
-    drain,
-    is_in_transaction,
-    send_script,
-)
+from chatkeep._db.transactions import AnyConnection, converse, is_in_transaction
+from chatkeep._db.wire import drain, send_script
+from chatkeep._db.work import ConnectionLost, Refused, Work
 from chatkeep.errors import ChatkeepError
 
 T = TypeVar("T")
@@ -94,7 +87,10 @@ def _raise_if_lost(error: BaseException) -> None:
 
 
 def _is_active(connection: AnyConnection) -> bool:
-    return connection.pgconn.transaction_status == TransactionStatus.ACTIVE
+    status = connection.pgconn.transaction_status
+    if status == TransactionStatus.UNKNOWN:
+        return False
+    return status == TransactionStatus.ACTIVE or bool(connection.pgconn.pipeline_status)
 
 
 def _needs_undoing(connection: AnyConnection, work: Work[Any]) -> bool:

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
-from chatkeep._db.wire import Work
+from chatkeep._db.work import Work
 from chatkeep.errors import Unavailable
 
 T = TypeVar("T")

@@ -20,7 +20,7 @@ from psycopg.pq import TransactionStatus
 from chatkeep._db.conninfo import describe
 from chatkeep._db.driving import adrive, drive
 from chatkeep._db.sources import SyncPoolSource, acquire, exhausted, no_connection
-from chatkeep._db.wire import Mode, Work
+from chatkeep._db.work import Mode, Work
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ from chatkeep._db.rows import texts
 from chatkeep._db.spans import UNNUMBERED
 from chatkeep._db.tables import DATA_SUFFIXES, Tables
 from chatkeep._db.titles import derive_missing_titles
-from chatkeep._db.wire import Op, Script
+from chatkeep._db.work import Op, Script
 from chatkeep.errors import SchemaError
 
 MIGRATIONS: Final = ("0001_history",)

@@ -22,7 +22,8 @@ from psycopg_pool import (
 from chatkeep._db.conninfo import describe, is_permanent, one_line
 from chatkeep._db.driving import adrive, drive, in_thread
 from chatkeep._db.lanes import Lanes, held_up
-from chatkeep._db.wire import AnyConnection, Refused, Work, is_in_transaction
+from chatkeep._db.transactions import AnyConnection, is_in_transaction
+from chatkeep._db.work import Refused, Work
 from chatkeep.errors import Unavailable
 
 T = TypeVar("T")

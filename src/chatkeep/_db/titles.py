@@ -7,7 +7,7 @@ from typing import Final
 
 from chatkeep._codec import decode
 from chatkeep._db.rows import texts
-from chatkeep._db.wire import Op
+from chatkeep._db.work import Op
 from chatkeep.errors import CorruptMessage
 from chatkeep.message import Message
 

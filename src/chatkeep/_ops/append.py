@@ -10,7 +10,7 @@ from chatkeep._codec import digest, encode_batch
 from chatkeep._db.rows import dump_spans, texts
 from chatkeep._db.spans import close, reopen, without
 from chatkeep._db.titles import derive_title
-from chatkeep._db.wire import Mode, Op, ask
+from chatkeep._db.work import Mode, Op, ask
 from chatkeep._ops.batch import MessageLike, as_messages, filed_roles, pin_digest
 from chatkeep._ops.compact import compact, trim_ahead
 from chatkeep._ops.handle import Handle, new_owner

@@ -11,7 +11,7 @@ import msgspec
 from chatkeep._checks import Id, check_text
 from chatkeep._codec import decode_value
 from chatkeep._db.rows import texts
-from chatkeep._db.wire import Mode, Op
+from chatkeep._db.work import Later, Mode, Op
 from chatkeep._ops.handle import Catalog, Handle
 from chatkeep._ops.head import Head, change
 from chatkeep._ops.info import owned_by
@@ -30,14 +30,14 @@ _HOLDERS: Final = """
     SELECT call_id, holder, started OR outcome IS NOT NULL FROM {claims}
     WHERE message_key = $1 AND scope = $2 AND call_id = ANY($3::text[])
 """
-_CLAIM: Final = """
+_CLAIM: Final = Later("""
     INSERT INTO {claims} (message_key, scope, call_id, tool_name, holder, started)
     VALUES ($1, $2, $3, $4, $5, $6)
     ON CONFLICT (message_key, call_id, scope) DO UPDATE SET started = excluded.started
-"""
-_FINISH: Final = """
+""")
+_FINISH: Final = Later("""
     UPDATE {claims} SET outcome = $4 WHERE message_key = $1 AND scope = $2 AND call_id = $3
-"""
+""")
 _RELEASE: Final = """
     DELETE FROM {claims} WHERE message_key = $1 AND call_id = $2 AND scope = coalesce($3, (
         SELECT scope FROM {claims} WHERE message_key = $1 AND call_id = $2

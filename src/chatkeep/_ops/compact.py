@@ -7,7 +7,7 @@ from typing import Final
 from chatkeep._codec import decode, encode
 from chatkeep._db.rows import Rows, bigints, dump_spans
 from chatkeep._db.spans import close, pack, reopen, unpack
-from chatkeep._db.wire import Mode, Op
+from chatkeep._db.work import Mode, Op
 from chatkeep._ops.handle import Handle, check_handler
 from chatkeep._ops.head import HEAD_COLUMNS, Head, change, insert
 from chatkeep._ops.read import COLUMNS, FROM_VISIBLE, read_stamped, select

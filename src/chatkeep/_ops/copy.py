@@ -3,7 +3,7 @@
 from typing import Final
 
 from chatkeep._checks import UNSET, Id, check_id
-from chatkeep._db.wire import Op
+from chatkeep._db.work import Later, Op
 from chatkeep._ops.handle import Handle, check_owner
 from chatkeep._ops.head import Head, change, lock
 from chatkeep._ops.info import info
@@ -22,9 +22,9 @@ _COLUMNS: Final = {
     "{claims}": "call_id, scope, tool_name, holder, started, outcome, claimed_at",
 }
 _LABELS: Final = "SELECT title, metadata_json FROM {conversations} WHERE message_key = $1"
-_SET_LABELS: Final = """
+_SET_LABELS: Final = Later("""
     UPDATE {conversations} SET title = $2, metadata_json = $3 WHERE message_key = $1
-"""
+""")
 
 
 def copy(chat: Handle, new_id: Id) -> Plan[bool]:
@@ -47,7 +47,7 @@ def copy(chat: Handle, new_id: Id) -> Plan[bool]:
         for table, columns in _COLUMNS.items():
             order = "ORDER BY position, id" if table == "{messages}" else ""
             select = f"SELECT $2::text, {columns} FROM {table} WHERE message_key = $1 {order}"
-            yield f"INSERT INTO {table} (message_key, {columns}) {select}", chat.id, key
+            yield Later(f"INSERT INTO {table} (message_key, {columns}) {select}"), chat.id, key
         yield _SET_LABELS, key, *(yield _LABELS, chat.id).all()[0]
         head.message_count, head.last_position = source.message_count, source.last_position
         head.visible, head.pinned_digest = source.visible, source.pinned_digest

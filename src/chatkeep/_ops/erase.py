@@ -8,7 +8,7 @@ from chatkeep._db.database import Database
 from chatkeep._db.rows import bigints, texts
 from chatkeep._db.spans import reopen
 from chatkeep._db.titles import read_title
-from chatkeep._db.wire import Op
+from chatkeep._db.work import Later, Op
 from chatkeep._ops.ends import ENDS, read_ends
 from chatkeep._ops.handle import Handle
 from chatkeep._ops.head import Head, change
@@ -26,7 +26,7 @@ _ERASE_AT: Final = """
 _ERASE_ROW: Final = """
     DELETE FROM {messages} WHERE message_key = $1 AND id = $2 RETURNING message_role, position
 """
-_CONTENT_TABLES: Final = ("{messages}", "{states}", "{state_writes}", "{state_values}", "{claims}")
+_AGENT_TABLES: Final = ("{states}", "{state_writes}", "{state_values}", "{claims}")
 
 
 def _erase(chat: Handle, head: Head, *statement: object) -> Op[int]:
@@ -50,12 +50,11 @@ def erase_content(db: Database, keys: Sequence[str]) -> Op[int]:
     """Erase all that the conversations hold but their own rows, and count the messages."""
     # With one key, Citus sees that one shard is enough.
     match, value = ("= $1", keys[0]) if len(keys) == 1 else ("= ANY($1::text[])", texts(keys))
-    counts = []
-    for table in _CONTENT_TABLES:
-        counts.append((yield f"DELETE FROM {table} WHERE message_key {match}", value).affected)
     if (yield from has_pause_table(db)):
-        yield f"DELETE FROM {{pauses}} WHERE session_id {match}", value
-    return counts[0]
+        yield Later(f"DELETE FROM {{pauses}} WHERE session_id {match}"), value
+    for table in _AGENT_TABLES:
+        yield Later(f"DELETE FROM {table} WHERE message_key {match}"), value
+    return (yield f"DELETE FROM {{messages}} WHERE message_key {match}", value).affected
 
 
 def _remove(chat: Handle, choose: Callable[[], Op[list[Message]]]) -> Plan[list[Message]]:
@@ -139,7 +138,7 @@ def delete(chat: Handle) -> Plan[bool]:
 
     def body(head: Head) -> Op[bool]:
         yield from erase_content(chat._db, [chat.id])
-        yield "DELETE FROM {conversations} WHERE message_key = $1", chat.id
+        yield Later("DELETE FROM {conversations} WHERE message_key = $1"), chat.id
         return True
 
     return (yield from change(chat, body, bool))

@@ -6,7 +6,7 @@ from typing import Final
 
 from chatkeep._codec import digest, encode
 from chatkeep._db.rows import bigints
-from chatkeep._db.wire import Op
+from chatkeep._db.work import Op
 from chatkeep._ops.batch import MessageLike, as_messages
 from chatkeep._ops.handle import Handle
 from chatkeep._ops.head import HAS_TOKEN, Head, change, insert_hidden

@@ -12,7 +12,7 @@ from chatkeep._codec import encode_batch
 from chatkeep._db.rows import dump_spans, load_spans, texts
 from chatkeep._db.spans import close, reopen
 from chatkeep._db.titles import derive_title
-from chatkeep._db.wire import Mode, Op
+from chatkeep._db.work import Later, Mode, Op
 from chatkeep._ops.batch import filed_roles
 from chatkeep._ops.handle import Handle, check_owner, new_owner
 from chatkeep.errors import ChatkeepError
@@ -37,28 +37,28 @@ _CREATE: Final = f"""
 # The clock stays outside the CASE, where Citus refuses it. `greatest` passes over a null.
 _ACTIVE_AT: Final = "statement_timestamp() + CASE WHEN $9 THEN interval '0' END"
 # Takes $1 to $9: the key, then `Head.changes`.
-SAVE: Final = f"""
+SAVE: Final = Later(f"""
     UPDATE {{conversations}} SET message_count = $2, last_position = $3,
         visible = $4::text::int8range[], pinned_digest = $5, derived_title = $6,
         revision = $7, receipts = $8,
         updated_at = greatest(updated_at, {_ACTIVE_AT}),
         active_hour = greatest(active_hour, date_bin('1 hour', {_ACTIVE_AT}, 'epoch'))
     WHERE message_key = $1
-"""
-_INSERT: Final = """
+""")
+_INSERT: Final = Later("""
     INSERT INTO {messages} (message_key, position, message_role, message_json, write_token)
     SELECT $1::text, $2::bigint + n, role, json, CASE WHEN n = 1 THEN $5::bigint END
     FROM unnest($3::text[], $4::text[]) WITH ORDINALITY AS batch (role, json, n)
-"""
+""")
 HAS_TOKEN: Final = "SELECT 1 FROM {messages} WHERE message_key = $1 AND write_token = $2"
-_UNPIN: Final = """
+_UNPIN: Final = Later("""
     UPDATE {messages} SET message_role = 'user'
     WHERE message_key = $1 AND message_role = 'system' AND position <> $2
-"""
-_PIN: Final = """
+""")
+_PIN: Final = Later("""
     UPDATE {messages} SET message_role = 'system'
     WHERE message_key = $1 AND position = $2 AND message_role <> 'system'
-"""
+""")
 
 
 class Head(Struct):

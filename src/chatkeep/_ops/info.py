@@ -15,7 +15,7 @@ from chatkeep._checks import (
     check_text,
 )
 from chatkeep._codec import decode_value, encode_value
-from chatkeep._db.wire import Mode, Op
+from chatkeep._db.work import Later, Mode, Op
 from chatkeep._ops.cursors import read_cursor, write_cursor
 from chatkeep._ops.handle import Catalog, Handle
 from chatkeep._ops.head import Head, change
@@ -32,12 +32,12 @@ _SELECT: Final = """
         created_at, updated_at, message_count
     FROM {conversations} c
 """
-_UPDATE: Final = """
+_UPDATE: Final = Later("""
     UPDATE {conversations} SET user_id = $2,
         title = CASE WHEN $3 THEN $4 ELSE title END,
         metadata_json = coalesce($5, metadata_json)
     WHERE message_key = $1
-"""
+""")
 
 
 def _read_info(row: tuple[Any, ...]) -> ConversationInfo:

@@ -5,7 +5,7 @@ from typing import Any, Final
 from chatkeep._codec import decode_value, encode_value
 from chatkeep._db import schema
 from chatkeep._db.database import Database
-from chatkeep._db.wire import Mode, Op
+from chatkeep._db.work import Later, Mode, Op
 from chatkeep._ops.handle import Handle, check_owner
 from chatkeep._ops.head import Head, change
 from chatkeep.errors import InvalidInput
@@ -15,11 +15,11 @@ _GET: Final = """
     SELECT c.user_id, (SELECT approval_json FROM {pauses} WHERE session_id = $1)
     FROM {conversations} c WHERE c.message_key = $1
 """
-_PUT: Final = """
+_PUT: Final = Later("""
     INSERT INTO {pauses} (session_id, approval_json) VALUES ($1, $2)
     ON CONFLICT (session_id) DO UPDATE
     SET approval_json = excluded.approval_json, updated_at = excluded.updated_at
-"""
+""")
 _TAKE: Final = "DELETE FROM {pauses} WHERE session_id = $1 RETURNING approval_json"
 
 
@@ -50,7 +50,9 @@ def read_pause(chat: Handle) -> Op[Any]:
 
 def write_pause(chat: Handle, state: Any) -> Op[None]:
     yield from need_pause_table(chat._db)
-    yield (_TAKE, chat.id) if state is None else (_PUT, chat.id, encode_value(state, "state"))
+    yield (
+        (Later(_TAKE), chat.id) if state is None else (_PUT, chat.id, encode_value(state, "state"))
+    )
 
 
 def _decode(chat: Handle, text: str | None) -> Any:

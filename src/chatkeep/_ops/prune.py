@@ -7,7 +7,7 @@ from typing import Final
 
 from chatkeep._checks import UNSET, check_count, check_text
 from chatkeep._db.rows import texts
-from chatkeep._db.wire import Mode, Op
+from chatkeep._db.work import Later, Mode, Op
 from chatkeep._ops.handle import Catalog, Handle
 from chatkeep._ops.head import Head, change
 from chatkeep._ops.retention import idle_since
@@ -24,10 +24,10 @@ _DROP: Final = """
     DELETE FROM {table} WHERE message_key = $1
     AND (namespace, state_id) IN (SELECT * FROM unnest($2::text[], $3::text[]))
 """
-_DROP_UNUSED_VALUES: Final = """
+_DROP_UNUSED_VALUES: Final = Later("""
     DELETE FROM {state_values} WHERE message_key = $1
     AND value_id NOT IN (SELECT unnest(value_ids) FROM {states} WHERE message_key = $1)
-"""
+""")
 _IDLE_WITH_STATES: Final = """
     SELECT message_key FROM {conversations} c WHERE updated_at < $1 AND message_key > $2
     AND EXISTS (SELECT FROM {states} WHERE message_key = c.message_key)
@@ -39,7 +39,7 @@ def _drop(chat: Handle, head: Head, doomed: Collection[tuple[str, str]]) -> Op[i
     head.active = False
     keys = texts(namespace for namespace, _ in doomed), texts(state for _, state in doomed)
     for table in ("{states}", "{state_writes}"):
-        yield _DROP.replace("{table}", table), chat.id, *keys
+        yield Later(_DROP.replace("{table}", table)), chat.id, *keys
     yield _DROP_UNUSED_VALUES, chat.id
     return len(doomed)
 

@@ -6,7 +6,7 @@ from typing import Final
 from chatkeep._checks import check_count
 from chatkeep._codec import decode_all
 from chatkeep._db.rows import Rows
-from chatkeep._db.wire import Mode, ask
+from chatkeep._db.work import Mode, ask
 from chatkeep._ops.cursors import read_cursor, write_cursor
 from chatkeep._ops.handle import Handle, check_owner
 from chatkeep.errors import InvalidInput

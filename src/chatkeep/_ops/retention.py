@@ -5,7 +5,7 @@ from typing import Any, Final
 
 from chatkeep._checks import Id, check_id
 from chatkeep._db.rows import texts
-from chatkeep._db.wire import Mode, Op
+from chatkeep._db.work import Mode, Op
 from chatkeep._ops.erase import erase_content
 from chatkeep._ops.handle import Catalog
 from chatkeep.errors import InvalidInput

@@ -9,7 +9,7 @@ from chatkeep._codec import decode, encode, encode_batch
 from chatkeep._db.rows import Rows, bigints
 from chatkeep._db.spans import pack, reopen
 from chatkeep._db.titles import derive_title
-from chatkeep._db.wire import Op
+from chatkeep._db.work import Op
 from chatkeep._ops.batch import MessageLike, as_messages, filed_roles, pin_digest
 from chatkeep._ops.erase import erase_rows
 from chatkeep._ops.handle import Handle

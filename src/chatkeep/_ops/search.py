@@ -15,7 +15,7 @@ from chatkeep._checks import Id, check_count, check_id, check_text
 from chatkeep._codec import decode
 from chatkeep._db.rows import load_spans
 from chatkeep._db.spans import OPEN, holds
-from chatkeep._db.wire import Mode, Op
+from chatkeep._db.work import Mode, Op
 from chatkeep._ops.cursors import read_cursor, write_cursor
 from chatkeep._ops.handle import Catalog
 from chatkeep._ops.info import owned_by

@@ -5,7 +5,7 @@ from typing import Any, Final
 from chatkeep._db import schema
 from chatkeep._db.database import Database
 from chatkeep._db.rows import texts
-from chatkeep._db.wire import Mode, Op
+from chatkeep._db.work import Mode, Op
 from chatkeep._ops.handle import Catalog
 from chatkeep._transfer.export import walk
 from chatkeep._transfer.reports import Finding, Progress

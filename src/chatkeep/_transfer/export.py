@@ -13,7 +13,7 @@ from typing import IO, Any, Final
 
 from chatkeep._checks import Id, check_id
 from chatkeep._db.database import Database
-from chatkeep._db.wire import Mode, Op
+from chatkeep._db.work import Mode, Op
 from chatkeep._ops.handle import Catalog
 from chatkeep._ops.info import owned_by
 from chatkeep._transfer.draft import CHUNK_BYTES

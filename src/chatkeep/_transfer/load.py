@@ -11,7 +11,7 @@ from msgspec.structs import astuple
 from chatkeep._db import schema
 from chatkeep._db.database import Database
 from chatkeep._db.rows import bigints, blobs, dump_spans, texts
-from chatkeep._db.wire import Mode, Op
+from chatkeep._db.work import Mode, Op
 from chatkeep._ops.pauses import has_pause_table
 from chatkeep._transfer.ahead import ReadAhead
 from chatkeep._transfer.draft import CHUNK_BYTES, Draft, chunks

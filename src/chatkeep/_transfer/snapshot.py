@@ -16,7 +16,7 @@ from chatkeep._codec import decode, decode_value
 from chatkeep._db.database import Database
 from chatkeep._db.rows import load_spans, texts
 from chatkeep._db.spans import OPEN, UNNUMBERED
-from chatkeep._db.wire import Op
+from chatkeep._db.work import Op
 from chatkeep._ops.pauses import has_pause_table
 from chatkeep._transfer.records import (
     ARRAY_TYPES,

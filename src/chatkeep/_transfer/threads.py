@@ -12,7 +12,7 @@ from psycopg import sql
 
 from chatkeep._checks import check_id
 from chatkeep._db.database import Database
-from chatkeep._db.wire import Mode
+from chatkeep._db.work import Mode
 from chatkeep._transfer.ahead import ReadAhead
 from chatkeep._transfer.converters import adapter, cause_of
 from chatkeep._transfer.draft import Draft

@@ -15,7 +15,7 @@ from typing import Any, Final
 from chatkeep._codec import encode
 from chatkeep._db.rows import load_spans
 from chatkeep._db.spans import unpack
-from chatkeep._db.wire import Op
+from chatkeep._db.work import Op
 from chatkeep._ops.handle import Handle
 from chatkeep._ops.head import Head
 from chatkeep.agents.line import Line

@@ -11,7 +11,7 @@ import msgspec
 from chatkeep._codec import decode_all
 from chatkeep._db.rows import Rows, dump_spans, load_spans
 from chatkeep._db.spans import close
-from chatkeep._db.wire import Mode, Op
+from chatkeep._db.work import Mode, Op
 from chatkeep._ops.handle import Handle, check_owner
 from chatkeep._ops.head import Head
 from chatkeep.agents.changes import check_name

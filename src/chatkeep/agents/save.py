@@ -12,7 +12,7 @@ from typing import Final
 from chatkeep._checks import UNSET
 from chatkeep._codec import decode
 from chatkeep._db.rows import load_spans
-from chatkeep._db.wire import Mode, Op
+from chatkeep._db.work import Mode, Op
 from chatkeep._ops.batch import pin_digest
 from chatkeep._ops.handle import Handle
 from chatkeep._ops.head import Head, change, pin
