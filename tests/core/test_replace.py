@@ -93,3 +93,14 @@ def test_a_list_of_many_ranges(connect):
     assert chat.compact(Trim()).messages == wanted[:-20]
     assert sum(m.compacted for m in transcript(chat)) == 2980
     assert [hit.message.compacted for hit in store.search("q", limit=2000)][-11:-9] == [True, False]
+
+
+def test_a_message_that_a_revision_edits_in_place_is_stored(chat):
+    def redact(messages):
+        messages[0].content = "redacted"
+        return Revision(messages)
+
+    chat.add(turns(1))
+    chat.revise(redact)
+    assert texts(chat.messages()) == ["redacted", "a0"]
+    assert texts(transcript(chat)) == ["q0", "a0", "redacted"]

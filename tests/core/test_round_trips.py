@@ -1,3 +1,5 @@
+import pytest
+
 from chatkeep import Trim
 from tests.core.kit import system, turns
 

@@ -2,11 +2,10 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from typing import Final
 
 from chatkeep._codec import decode, encode, encode_batch
-from chatkeep._db.rows import Rows, bigints
+from chatkeep._db.rows import bigints
 from chatkeep._db.spans import pack, reopen
 from chatkeep._db.titles import derive_title
 from chatkeep._db.work import Op
@@ -40,7 +39,9 @@ def replace(
     rows = encode_batch(batch)
 
     def body(head: Head) -> Op[None]:
-        stored = _readable((yield VISIBLE, chat.id))
+        found = yield VISIBLE, chat.id
+        pairs = zip(found.column(3), found.raw(1), strict=True)
+        stored = [(position, row) for position, row in pairs if position is not None]
         yield from _show(chat, head, batch, rows, stored, seen_as)
 
     yield from change(chat, body, None if batch else lambda: None)
@@ -62,11 +63,9 @@ def revise(
     """
 
     def body(head: Head) -> Op[Revision]:
-        if include_compacted:
-            stored = read_transcript((yield TRANSCRIPT, chat.id, 0, 0, None))
-        else:
-            stored = read_stamped((yield VISIBLE, chat.id))
-        revision = decide(list(stored))
+        found = yield (TRANSCRIPT, chat.id, 0, 0, None) if include_compacted else (VISIBLE, chat.id)
+        read = read_transcript(found) if include_compacted else read_stamped(found)
+        revision = decide(list(read))
         erased = {message.id for message in revision.erase}
         if erased:
             yield from erase_rows(chat, head, revision.erase)
@@ -74,22 +73,15 @@ def revise(
             yield from insert_hidden(chat, head, revision.compacted)
         if revision.visible is not None:
             batch = as_messages(revision.visible)
-            stored = [m for m in stored if m.id not in erased and not m.compacted]
+            stored = [
+                (message.position or 0, row)
+                for message, row in zip(read, found.raw(1), strict=False)
+                if message.id not in erased and not message.compacted
+            ]
             yield from _show(chat, head, batch, encode_batch(batch), stored, seen_as)
         return revision
 
     return (yield from change(chat, body, None if create else lambda: Revision()))
-
-
-def _readable(rows: Rows) -> list[Message]:
-    """A corrupt row matches nothing, so it leaves the list like any other that is not in it."""
-    found = []
-    for row, row_id, position in zip(rows.raw(1), rows.column(2), rows.column(3), strict=True):
-        with suppress(CorruptMessage):
-            if row_id is not None:
-                found.append(decode(row, row_id))
-                found[-1].position = position
-    return found
 
 
 def _show(
@@ -97,22 +89,19 @@ def _show(
     head: Head,
     batch: list[Message],
     rows: list[bytes],
-    stored: list[Message],
+    stored: list[tuple[int, bytes]],
     seen_as: SeenAs | None,
 ) -> Op[None]:
+    """`stored` has the position and the JSON of each visible row."""
     positions = yield from _own_positions(chat, batch, rows)
     taken = set(positions)
-    stored = [message for message in stored if message.position not in taken]
+    stored = [(position, row) for position, row in stored if position not in taken]
     if stored and not all(positions):
         wanted = set(rows)
-        keys = [encode(message) for message in stored]
-        if seen_as is not None:
-            keys = [
-                k if k in wanted else encode(seen_as(m)) for k, m in zip(keys, stored, strict=True)
-            ]
+        keys = [row if row in wanted else _as_written(row, wanted, seen_as) for _, row in stored]
         open_slots = [number for number, position in enumerate(positions) if not position]
         for slot, match in _align([rows[number] for number in open_slots], keys).items():
-            positions[open_slots[slot]] = stored[match].position or 0
+            positions[open_slots[slot]] = stored[match][0]
     new = [number for number, position in enumerate(positions) if not position]
     added = yield from insert(
         chat, head, filed_roles(batch[n] for n in new), [rows[n] for n in new]
@@ -122,7 +111,7 @@ def _show(
     head.visible = reopen(pack(positions), head.last_position)
     head.derived_title = head.derived_title or derive_title(batch)
     # A framework may have no way to say that a message is a summary. Its row does.
-    first = next((m for m in stored if positions and m.position == positions[0]), None)
+    first = next((decode(row) for position, row in stored if [position] == positions[:1]), None)
     first = first or next(iter(batch), None)
     yield from pin(chat, head, positions[0] if batch else 0, pin_digest(first) if first else None)
 
@@ -135,16 +124,22 @@ def _own_positions(chat: Handle, batch: list[Message], rows: list[bytes]) -> Op[
     positions = []
     for message, row in zip(batch, rows, strict=True):
         position, stored = by_id.pop(message.id, (0, b""))
-        same = position and (stored == row or _reencoded(stored) == row)
+        same = position and (stored == row or _as_written(stored, {row}, None) == row)
         positions.append(position if same else 0)
     return positions
 
 
-def _reencoded(row: bytes) -> bytes | None:
-    """The row as chatkeep would write it, if it would."""
-    with suppress(CorruptMessage, InvalidInput):
-        return encode(decode(row))
-    return None
+def _as_written(row: bytes, wanted: set[bytes], seen_as: SeenAs | None) -> bytes:
+    """The row as chatkeep would write it, or if that is not wanted, as the framework would.
+
+    A corrupt row matches nothing, so it leaves the list like any other that is not in it.
+    """
+    try:
+        message = decode(row)
+        written = encode(message)
+    except (CorruptMessage, InvalidInput):
+        return b""
+    return written if written in wanted or seen_as is None else encode(seen_as(message))
 
 
 def _align(new: Sequence[bytes], old: Sequence[bytes]) -> dict[int, int]:
