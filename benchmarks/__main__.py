@@ -21,6 +21,7 @@ GROUPS = {
     "agents": "agents",
     "adapters": "adapters",
     "bulk": "bulk",
+    "imports": "bulk",
     "others": "others",
 }
 PACKAGES = (

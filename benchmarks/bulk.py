@@ -7,18 +7,17 @@ from functools import partial
 from pathlib import Path
 from time import perf_counter
 
-import msgspec
 import psycopg
-from langchain_core.messages import message_to_dict
-from langchain_postgres import PostgresChatMessageHistory
 
+from benchmarks import sources
 from benchmarks.others import table_scans
 from benchmarks.rig import MODES
+from benchmarks.sources import PER_CONVERSATION
 from benchmarks.timing import Figure, growth, in_turn, twin
 from chatkeep import Store
 
 SMALL, LARGE = 100_000, 1_000_000
-PER_CONVERSATION, CONVERSATIONS_PER_USER = 20, 50
+CONVERSATIONS_PER_USER = 50
 COLUMNS = "message_key, position, message_role, message_json, created_at"
 # A process reports its own peak, since a child's rusage starts from that of its parent.
 COMMAND = """
@@ -41,24 +40,6 @@ def command(rig, *args):
     return perf_counter() - started, int(output.split()[-1]) / 1000
 
 
-def write_peer_table(rig, size):
-    conversations = [
-        [
-            msgspec.json.encode(message_to_dict(m)).decode()
-            for m in rig.samples.langchain(PER_CONVERSATION)
-        ]
-        for _ in range(1000)
-    ]
-    with psycopg.connect(rig.url) as connection:
-        PostgresChatMessageHistory.create_tables(connection, "peer")
-        with connection.cursor().copy("COPY peer (session_id, message) FROM STDIN") as copy:
-            for number in range(size // PER_CONVERSATION):
-                key = rig.samples.id()
-                for row in conversations[number % len(conversations)]:
-                    copy.write_row((key, row))
-    rig.settle()
-
-
 def bare_copy(rig, file):
     """Seconds to COPY the message rows from a file into a table of the same shape."""
     with psycopg.connect(rig.url, autocommit=True) as connection, file.open("w+b") as rows:
@@ -78,11 +59,10 @@ def bare_copy(rig, file):
     return seconds
 
 
-def move(rig, size):
-    write_peer_table(rig, size)
+async def move(rig, size):
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder) / "export.jsonl"
-        source = "--from", "langchain-postgres", "--source-table", "peer"
+        source = await sources.langchain_postgres(rig, size, None)
         runs = {"import from langchain-postgres": command(rig, "import", *source)}
         rig.query(
             """UPDATE chat_messages_conversations c SET user_id = 'user ' || (n - 1) / %s
@@ -102,14 +82,31 @@ def move(rig, size):
     return runs, copy_seconds
 
 
+def against_copy(work, seconds, copy_seconds):
+    ratio = seconds / copy_seconds
+    bound = ("at most 4x", ratio <= 4) if work.startswith("import") else ()
+    return Figure(work, f"{seconds:.1f} s: {ratio:.2f}x a bare `COPY`", *bound)
+
+
+async def imports(first):
+    """The other sources."""
+    for work, (fill, size) in {
+        "import from `PostgresChatStore`, a million": (sources.llamaindex_chatstore, LARGE),
+        "import from `SQLAlchemyChatStore`, a million": (sources.llamaindex_memory, LARGE),
+        "import of OpenAI's lines, a million": (sources.openai_lines, LARGE),
+        "import from `PostgresSaver`, 100,000": (sources.langgraph, SMALL),
+    }.items():
+        with first.fresh() as rig, tempfile.TemporaryDirectory() as folder:
+            seconds, _ = command(rig, "import", *await fill(rig, size, Path(folder)))
+            assert rig.query("SELECT count(*) FROM chat_messages") == [(size,)]
+            yield against_copy(work, seconds, bare_copy(rig, Path(folder) / "rows"))
+
+
 async def bulk(large):
     with large.fresh() as small:
-        (before, _), (runs, copy_seconds) = move(small, SMALL), move(large, LARGE)
+        (before, _), (runs, copy_seconds) = await move(small, SMALL), await move(large, LARGE)
         for work, (seconds, peak) in runs.items():
-            ratio = seconds / copy_seconds
-            measured = f"{seconds:.1f} s: {ratio:.2f}x a bare `COPY`"
-            bound = () if work == "export" else ("at most 4x", ratio <= 4)
-            yield Figure(f"{work}, a million messages", measured, *bound)
+            yield against_copy(f"{work}, a million messages", seconds, copy_seconds)
             measured = f"{peak:.0f} MB against {before[work][1]:.0f} MB at a tenth"
             yield Figure("its peak memory", measured, "constant", peak <= 1.25 * before[work][1])
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import partial
 from time import perf_counter
 
@@ -78,6 +79,14 @@ async def each_call(rig, store, size, count, mode):
     return {name: statistics.median(run[name] for run in runs) for name in runs[0]}
 
 
+async def purge(store):
+    """The other conversations, which are all that is left."""
+    started = perf_counter()
+    erased = await store.apurge(idle_for=timedelta(0))
+    work = f"`purge` of {erased.conversations:,} conversations, {erased.messages:,} messages"
+    return Figure(work, f"{ms(perf_counter() - started)} ms")
+
+
 async def table_scans(rig):
     """Whether any of those calls reads a whole table that grows with the store."""
     statement = """SELECT sum(seq_scan) FROM pg_stat_user_tables
@@ -101,6 +110,7 @@ async def others(rig):
             [await each_call(rig, store, size, count, mode) for mode in MODES]
             for size, count in SIZES.items()
         ]
+        yield await purge(store)
     for name in by_size[0][0]:
         yield Call(name, [[medians[name] for medians in by_mode] for by_mode in by_size])
     for work, args in {
