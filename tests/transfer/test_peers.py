@@ -35,7 +35,7 @@ LLAMAINDEX = [
     ChatMessage(role="user", blocks=[TextBlock(text="Look"), ImageBlock(image=b"\x89PNG\r\n")]),
     ChatMessage(role="assistant", content="退款"),
     ChatMessage(role="tool", content="42", additional_kwargs={"tool_call_id": "c1"}),
-    ChatMessage(role="user", content="Thanks"),
+    ChatMessage(role="user", content="Thanks", additional_kwargs={"usage": {"cost": 0.5}}),
 ]
 
 

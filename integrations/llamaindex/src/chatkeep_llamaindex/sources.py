@@ -4,9 +4,10 @@ import json
 from typing import Any, Final, Literal
 
 import msgspec
-from llama_index.core.base.llms.types import ChatMessage
+from llama_index.core.base.llms.types import ChatMessage, MessageRole, TextBlock
 
 from chatkeep import InvalidInput, Message
+from chatkeep_llamaindex.blocks import build
 from chatkeep_llamaindex.messages import to_core
 
 
@@ -20,11 +21,11 @@ class _TextBlock(_Strict):
 
 
 class _Text(_Strict):
-    """A message that has one text block and nothing else."""
+    """A message that has one block, of text."""
 
-    role: Literal["user", "assistant", "system"]
+    role: MessageRole
     blocks: tuple[_TextBlock]
-    additional_kwargs: _Strict
+    additional_kwargs: dict[str, Any]
 
 
 _read_text: Final = msgspec.json.Decoder(_Text).decode
@@ -36,7 +37,11 @@ def from_json(text: str) -> Message:
         plain = _read_text(text)
     except msgspec.DecodeError:
         return from_data(json.loads(text))
-    return Message(plain.role, plain.blocks[0].text)
+    if not plain.additional_kwargs:
+        return Message(plain.role.value, plain.blocks[0].text)
+    block = build(TextBlock, {"block_type": "text", "text": plain.blocks[0].text})
+    fields = {"role": plain.role, "additional_kwargs": plain.additional_kwargs, "blocks": [block]}
+    return to_core(build(ChatMessage, fields))
 
 
 def from_data(data: Any) -> Message:
