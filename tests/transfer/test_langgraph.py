@@ -148,6 +148,15 @@ def test_an_agent_that_waits_for_approval_runs_its_tool_after_the_move(stock, st
     assert texts == ["Refund 7", "", "refunded", "Done"]
 
 
+def test_a_leading_system_message_is_pinned_and_messages_get_the_threads_time(stock, store, url):
+    build(Plain, stock).invoke({"messages": [("system", "rules"), ("user", "Hi")]}, CONFIG)
+    with psycopg.connect(url, autocommit=True) as connection:
+        assert Store(connection).import_from("langgraph", source_url=url).problems == []
+    moved = store.conversation("t")
+    assert (moved.system_message().text, moved.info().title) == ("rules", "Hi")
+    assert {message.created_at for message in moved.messages()} == {moved.info().updated_at}
+
+
 def test_a_taken_id_and_a_bad_thread_cost_only_themselves(stock, store, sql, bouncer_url):
     for key in ("bad", "good", "taken"):
         chat(build(Plain, stock), [0], {"configurable": {"thread_id": key}})
@@ -163,7 +172,7 @@ def test_a_taken_id_and_a_bad_thread_cost_only_themselves(stock, store, sql, bou
 def test_a_thread_that_fails_halfway_leaves_nothing(stock, store, monkeypatch):
     chat(build(Plain, stock), range(4))
     with monkeypatch.context() as broken:
-        broken.setattr(ChatkeepSaver, "put_writes", None)
+        broken.setattr("chatkeep_langchain.stock_threads.draft_writes", None)
         assert store.import_from("langgraph").problem_count == 1
     assert store.conversation("t").info() is None
     assert store.import_from("langgraph").conversations == 1

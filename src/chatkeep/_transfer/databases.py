@@ -1,5 +1,6 @@
 """Importing from another store's database."""
 
+from functools import partial
 from typing import Any, Final
 
 from chatkeep._checks import Id, check_id, check_text
@@ -8,7 +9,7 @@ from chatkeep._ops.handle import Catalog
 from chatkeep._transfer.load import load
 from chatkeep._transfer.peers import PEERS, read_peer
 from chatkeep._transfer.reports import Progress, Report
-from chatkeep._transfer.threads import load_threads
+from chatkeep._transfer.threads import read_threads
 from chatkeep.errors import InvalidInput
 from chatkeep.plans import Plan
 
@@ -40,14 +41,12 @@ def import_from(
         raise InvalidInput(f"the kind of source must be one of {', '.join(KINDS)}, not {kind!r}")
     owner = None if user_id is None else check_id(user_id, "user_id")
     table = None if source_table is None else check_text(source_table, "source_table")
-    db, target = store._db, store._keywords
-    source = target if source_url is None else parse_conninfo(source_url, {})
-    if source is not None and kind in PEERS:
-        drafts = read_peer(PEERS[kind], source, db.timeout, table, owner)
-        return (yield from load(db, drafts, dry_run, progress))
-    if source is None or target is None:
+    db = store._db
+    source = store._keywords if source_url is None else parse_conninfo(source_url, {})
+    if source is None:
         raise InvalidInput(
-            "this import opens a connection of its own; build the store from a URL"
-            + (", or pass source_url=" if kind in PEERS else "")
+            "this import opens a connection of its own; build the store from a URL, "
+            "or pass source_url="
         )
-    return (yield from load_threads(db, source, target, table, owner, dry_run, progress))
+    read = partial(read_peer, PEERS[kind]) if kind in PEERS else read_threads
+    return (yield from load(db, read(source, db.timeout, table, owner), dry_run, progress))

@@ -73,7 +73,7 @@ _COMPARE: Final = """
 def load(db: Database, drafts: Drafts, dry_run: bool, progress: Progress | None) -> Plan[Report]:
     def store(batch: list[Draft]) -> Plan[Report]:
         try:
-            return (yield from db.run(lambda: store_batch(db, batch, dry_run), Mode.TRANSACTION))
+            return (yield from db.run(lambda: _store_batch(db, batch, dry_run), Mode.TRANSACTION))
         except DatabaseError as error:
             if not error.sqlstate.startswith(_BAD_DATA) and "violates" not in str(error):
                 raise
@@ -86,7 +86,7 @@ def load(db: Database, drafts: Drafts, dry_run: bool, progress: Progress | None)
             return outcome
 
     report = Report()
-    nothing_stored = dry_run and (yield from is_unprovisioned(db))
+    nothing_stored = dry_run and (yield from _is_unprovisioned(db))
     with ReadAhead(_batches(drafts)) as batches:
         while found := (yield from batches.next()):
             batch, problems = found
@@ -98,7 +98,7 @@ def load(db: Database, drafts: Drafts, dry_run: bool, progress: Progress | None)
     return report
 
 
-def is_unprovisioned(db: Database) -> Plan[bool]:
+def _is_unprovisioned(db: Database) -> Plan[bool]:
     """For a dry run, which must not set off the migration of first use."""
     found = yield from db.attempt(lambda: schema.inspect(db.tables), Mode.READ)
     found.check()
@@ -129,7 +129,7 @@ def _count(drafts: list[Draft]) -> Report:
     return Report(len(drafts), sum(draft.message_count for draft in drafts))
 
 
-def store_batch(db: Database, batch: list[Draft], dry_run: bool) -> Op[Report]:
+def _store_batch(db: Database, batch: list[Draft], dry_run: bool) -> Op[Report]:
     report = Report()
     if any(d.has_pause for d in batch) and not (yield from has_pause_table(db)):
         found = yield from schema.inspect(db.tables)

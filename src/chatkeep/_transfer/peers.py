@@ -53,7 +53,7 @@ PEERS: Final = {
 
 
 @contextmanager
-def connect(keywords: dict[str, Any], timeout: float, what: str) -> Iterator[Connection]:
+def _connect(keywords: dict[str, Any], timeout: float) -> Iterator[Connection]:
     """A connection of its own, on which the driver's errors become ours."""
     settings = {"connect_timeout": max(2, round(timeout)), **keywords, "client_encoding": "UTF8"}
     try:
@@ -66,8 +66,12 @@ def connect(keywords: dict[str, Any], timeout: float, what: str) -> Iterator[Con
                 f"the source table is of another kind ({cause}); check the kind and source_table="
             ) from None
         if isinstance(error, psycopg.OperationalError):
-            raise Unavailable(f"{what} failed: {cause}; check the server and the address") from None
-        raise DatabaseError(f"{what} refused a statement: {cause}", error.sqlstate or "") from None
+            raise Unavailable(
+                f"the source database failed: {cause}; check the server and the address"
+            ) from None
+        raise DatabaseError(
+            f"the source database refused a statement: {cause}", error.sqlstate or ""
+        ) from None
 
 
 @contextmanager
@@ -75,7 +79,7 @@ def open_source(
     keywords: dict[str, Any], timeout: float, names: tuple[str, ...]
 ) -> Iterator[tuple[Connection, str, str]]:
     """A read-only snapshot, with the schema and the name of the first of these tables in it."""
-    with connect(keywords, timeout, "the source database") as source:
+    with _connect(keywords, timeout) as source:
         source.read_only = True
         source.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
         source.execute(

@@ -1,7 +1,10 @@
 """What a checkpointer may ask while it drafts a write."""
 
 from collections.abc import Callable, Collection, Hashable, Sequence
+from datetime import datetime
+from typing import Self
 
+from chatkeep._ops.head import Head
 from chatkeep.agents.ledger import Ledger, View
 from chatkeep.message import Message
 
@@ -16,6 +19,12 @@ class Drafting:
         self.forgiven: Collection[Hashable] = ()
         self.added: dict[Hashable, int] = {}
         self.messages: list[Message] = []
+
+    @classmethod
+    def anew(cls) -> Self:
+        """For all the drafts of a conversation that is not stored yet."""
+        head = Head(None, datetime.min, 0, 0, [], None, None, 0, b"")
+        return cls(Ledger(), View(head, "", [], frozenset()))
 
     def positions(self, keys: Sequence[Hashable], build: Callable[[int], Message]) -> list[int]:
         """The position of each key's message, which `build` makes if it is new. 0 if erased."""

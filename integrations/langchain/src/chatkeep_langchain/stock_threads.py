@@ -1,29 +1,34 @@
-"""A thread's latest state, read by LangGraph's `PostgresSaver` and written by ours."""
+"""A thread's latest state, read by LangGraph's `PostgresSaver` and drafted as ours stores it."""
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from datetime import datetime
 from typing import Any, Final
 
 import ormsgpack
 from langchain_core.runnables import RunnableConfig
-from langgraph.checkpoint.base import WRITES_IDX_MAP, CheckpointTuple
+from langgraph.checkpoint.base import WRITES_IDX_MAP, Checkpoint, CheckpointTuple, writes_sort_key
 from langgraph.checkpoint.postgres import PostgresSaver
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
-from chatkeep import Store
+from chatkeep import Message
+from chatkeep.agents import Draft, Drafting
 from chatkeep_langchain.checkpoints.deltas import replay
-from chatkeep_langchain.checkpoints.format import is_snapshot
-from chatkeep_langchain.checkpoints.writing import DELTA_COUNTERS
-from chatkeep_langchain.saver import ChatkeepSaver
+from chatkeep_langchain.checkpoints.format import Format, is_snapshot
+from chatkeep_langchain.checkpoints.writing import (
+    DELTA_COUNTERS,
+    CheckpointDraft,
+    draft_writes,
+    is_delta,
+)
 
 # Gives the path of each task of a thread, namespace and checkpoint.
 TaskPaths = Callable[[str, str, str], dict[str, str]]
 
 _FRAMEWORK: Final = frozenset({"langchain_core", "langgraph"})
 _STOCK: Final = JsonPlusSerializer()
+_FORMAT: Final = Format(_STOCK, "messages")
 
 
 def _packages(code: int, data: bytes) -> set[str]:
@@ -54,48 +59,11 @@ def _numbered(versions: dict[str, Any]) -> dict[str, Any]:
     return {channel: int(str(version).partition(".")[0]) for channel, version in versions.items()}
 
 
-@dataclass
-class Thread:
-    # For each graph, the root first: its latest checkpoint, after those that it is built on.
-    chains: list[list[CheckpointTuple]]
-    task_paths: TaskPaths
-
-    @property
-    def saved_at(self) -> datetime:
-        return max(datetime.fromisoformat(chain[-1].checkpoint["ts"]) for chain in self.chains)
-
-    @property
-    def message_count(self) -> int:
-        messages: Any = []
-        for saved in self.chains[0]:
-            messages = saved.checkpoint["channel_values"].get("messages", messages)
-            messages = messages.value if is_snapshot(messages) else messages
-            writes = [value for _, name, value in saved.pending_writes or () if name == "messages"]
-            messages = replay([], [messages, *writes])
-        return len(messages)
-
-    def write(self, store: Store) -> None:
-        saver = ChatkeepSaver(store)
-        for chain in self.chains:
-            place: dict[str, Any] = {**chain[0].config["configurable"], "checkpoint_id": None}
-            config: RunnableConfig = {"configurable": place}
-            for saved in chain:
-                checkpoint = saved.checkpoint.copy()
-                versions = checkpoint["channel_versions"] = _numbered(
-                    checkpoint["channel_versions"]
-                )
-                seen = checkpoint["versions_seen"]
-                checkpoint["versions_seen"] = {node: _numbered(seen[node]) for node in seen}
-                config = saver.put(config, checkpoint, saved.metadata, versions)
-                # Interrupts and the like have fixed numbers, and must not shift those of the rest.
-                groups = defaultdict(list)
-                for task_id, channel, value in saved.pending_writes or ():
-                    groups[task_id, channel in WRITES_IDX_MAP].append((channel, value))
-                paths = self.task_paths(
-                    place["thread_id"], place["checkpoint_ns"], checkpoint["id"]
-                )
-                for (task_id, _), writes in groups.items():
-                    saver.put_writes(config, writes, task_id, paths[task_id])
+def _renumbered(checkpoint: Checkpoint) -> Checkpoint:
+    ours, seen = checkpoint.copy(), checkpoint["versions_seen"]
+    ours["channel_versions"] = _numbered(checkpoint["channel_versions"])
+    ours["versions_seen"] = {node: _numbered(seen[node]) for node in seen}
+    return ours
 
 
 class ThreadReader:
@@ -105,10 +73,50 @@ class ThreadReader:
         )
         self._task_paths = task_paths
 
-    def __call__(self, thread_id: str, namespaces: list[str]) -> Thread:
-        return Thread(
-            [self._chain(thread_id, name) for name in sorted(namespaces)], self._task_paths
-        )
+    def __call__(
+        self, thread_id: str, namespaces: list[str]
+    ) -> tuple[datetime, list[Message], list[Draft]]:
+        """When the thread was last saved, its messages, and what `ChatkeepSaver` would store."""
+        chains = {name: self._chain(thread_id, name) for name in sorted(namespaces)}
+        drafting = Drafting.anew()
+        drafts = [
+            draft
+            for name, chain in chains.items()
+            for draft in self._drafts(thread_id, name, chain, drafting)
+        ]
+        times = (datetime.fromisoformat(chain[-1].checkpoint["ts"]) for chain in chains.values())
+        return max(times), drafting.messages, drafts
+
+    def _drafts(
+        self, thread_id: str, namespace: str, chain: list[CheckpointTuple], drafting: Drafting
+    ) -> Iterator[Draft]:
+        key, parent_id = _FORMAT.messages_key, None
+        # The parent's list, then its writes to that list.
+        changes: list[Any] = []
+        for saved in chain:
+            checkpoint, labels = _renumbered(saved.checkpoint), dict(saved.metadata)
+            draft = CheckpointDraft(
+                _FORMAT, namespace, parent_id, checkpoint, labels, {}, seen=None, parent=None
+            )
+            value = checkpoint["channel_values"].get(key, [])
+            if not namespace and is_delta(checkpoint, labels, key):
+                value = draft.replayed = replay([], changes)
+            yield draft(drafting)
+            parent_id, changes = checkpoint["id"], [value.value if is_snapshot(value) else value]
+            if not saved.pending_writes:
+                continue
+            paths = self._task_paths(thread_id, namespace, parent_id)
+            # Interrupts and the like have fixed numbers, and must not shift those of the rest.
+            groups = defaultdict(list)
+            for task_id, channel, written in saved.pending_writes:
+                groups[task_id, channel in WRITES_IDX_MAP].append((channel, written))
+            for (task_id, _), writes in groups.items():
+                where = namespace, parent_id, task_id, paths[task_id]
+                yield draft_writes(_FORMAT, *where, writes, drafting)
+            in_order = sorted(
+                saved.pending_writes, key=lambda w: writes_sort_key(paths[w[0]], w[0], 0)
+            )
+            changes += [written for _, channel, written in in_order if channel == key]
 
     def _chain(self, thread_id: str, namespace: str) -> list[CheckpointTuple]:
         """A `DeltaChannel`'s value is the writes since its last snapshot, so they come too."""
