@@ -46,7 +46,10 @@ def parse_arguments(arguments: Any) -> Any:
     return arguments
 
 
-class Message(Struct, omit_defaults=True, forbid_unknown_fields=True, eq=False, rename="camel"):
+# No cycle collection: a message that holds itself cannot be stored anyway.
+class Message(
+    Struct, omit_defaults=True, forbid_unknown_fields=True, eq=False, rename="camel", gc=False
+):
     """One message. Its JSON, less the last four fields, is the row's `message_json`."""
 
     role: str

@@ -52,7 +52,6 @@ class _Kind:
 
 
 def _read_calls(stored: Message, fields: dict[str, Any]) -> None:
-    fields["tool_calls"], fields["invalid_tool_calls"] = [], []
     for call in stored.tool_calls:
         entry = {"name": call.name, "args": call.arguments, "id": call.id, "type": "tool_call"}
         if isinstance(call.arguments, str):
@@ -77,7 +76,7 @@ def _read_role(stored: Message, fields: dict[str, Any]) -> None:
 
 _BY_TYPE: Final = {
     "human": _Kind(HumanMessage, "user"),
-    "ai": _Kind(AIMessage, "assistant", _read_calls),
+    "ai": _Kind(AIMessage, "assistant"),
     "system": _Kind(SystemMessage, "system"),
     "tool": _Kind(ToolMessage, "function", _read_result),
     "function": _Kind(FunctionMessage, "function", _read_function),
@@ -130,8 +129,7 @@ def _to_core(
         if value is not default and (type(value) is not type(default) or value != default):
             own[name] = value
     role = fields["role"] if cls is ChatMessage else kind.role
-    stored = Message(role, fields["content"], fields["name"])
-    stored.message_id = fields["id"]
+    stored = Message(role, fields["content"], fields["name"], message_id=fields["id"])
     if cls is AIMessage:
         if fields["tool_calls"] or "invalid_tool_calls" in own:
             _write_calls(fields, stored, own)
@@ -185,7 +183,11 @@ def from_core(stored: Message) -> BaseMessage:
         fields["additional_kwargs"], fields["response_metadata"] = {}, {}
         fields["name"] = stored.name
         fields["id"] = stored.message_id
-        if kind.read is not None:
+        if cls is AIMessage:
+            fields["tool_calls"], fields["invalid_tool_calls"] = [], []
+            if stored.tool_calls:
+                _read_calls(stored, fields)
+        elif kind.read is not None:
             kind.read(stored, fields)
         extra: dict[str, Any] = {}
         if not is_usual:

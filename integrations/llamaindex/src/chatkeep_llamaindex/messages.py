@@ -18,6 +18,8 @@ from chatkeep_llamaindex.blocks import (
 KEY: Final = "llamaindex"
 _ROLES: Final = {role.value: role for role in MessageRole}
 _TEXT: Final = {"block_type": "text"}
+# The extras that are more than data to keep.
+_PLACED: Final = frozenset({"name", "tool_call_id", "tool_calls", "images"})
 _CALL: Final = {"block_type": "tool_call"}
 
 
@@ -31,7 +33,9 @@ def to_core(message: ChatMessage) -> Message:
     native: Fields = {}
     if len(blocks) == 1 and type(blocks[0]) is TextBlock:
         stored.content = blocks[0].text
-        if not message.additional_kwargs:
+        if _PLACED.isdisjoint(extras := message.additional_kwargs or {}):
+            if extras:
+                stored.native = {KEY: {"kwargs": dict(extras)}}
             return stored
         layouts = [_TEXT]
     else:
