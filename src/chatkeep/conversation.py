@@ -2,6 +2,7 @@
 
 from chatkeep._ops import append, erase, pauses, prune, read
 from chatkeep._ops import approvals as approvals_ops
+from chatkeep._ops import claims as claims_ops
 from chatkeep._ops import compact as compact_ops
 from chatkeep._ops import copy as copy_ops
 from chatkeep._ops import fit as fit_ops
@@ -49,10 +50,10 @@ class Conversation(Handle):
     request_approval, arequest_approval = twins(approvals_ops.request_approval)
     withdraw_approvals, awithdraw_approvals = twins(approvals_ops.withdraw_approvals)
     claim_approval, aclaim_approval = twins(approvals_ops.claim_approval)
-    start_call, astart_call = twins(approvals_ops.start_call)
-    finish_call, afinish_call = twins(approvals_ops.finish_call)
-    release_claim, arelease_claim = twins(approvals_ops.release_claim)
-    claims, aclaims = twins(approvals_ops.claims)
+    start_call, astart_call = twins(claims_ops.start_call)
+    finish_call, afinish_call = twins(claims_ops.finish_call)
+    release_claim, arelease_claim = twins(claims_ops.release_claim)
+    claims, aclaims = twins(claims_ops.claims)
     approvals, aapprovals = twins(approvals_ops.approvals)
 
     def __repr__(self) -> str:

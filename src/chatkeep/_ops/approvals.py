@@ -1,4 +1,4 @@
-"""Approvals: pauses that wait for a decision on tool calls, and the claims that act on it once."""
+"""Approvals: pauses that wait for a decision on tool calls."""
 
 import os
 from collections.abc import Collection
@@ -11,43 +11,19 @@ import msgspec
 from chatkeep._checks import Id, check_text
 from chatkeep._codec import decode_value
 from chatkeep._db.rows import texts
-from chatkeep._db.work import Later, Mode, Op
+from chatkeep._db.work import Mode, Op
+from chatkeep._ops.claims import CLAIM, HOLDERS, already_claimed, call_ids, check_scope
 from chatkeep._ops.handle import Catalog, Handle
 from chatkeep._ops.head import Head, change
 from chatkeep._ops.info import owned_by
 from chatkeep._ops.pauses import need_pause_table, read_pause, read_pause_and_owner, write_pause
-from chatkeep._ops.read import select
-from chatkeep.errors import AlreadyClaimed, CorruptMessage, InvalidInput, StaleApproval
-from chatkeep.message import ToolCall
+from chatkeep.errors import CorruptMessage, InvalidInput, StaleApproval
 from chatkeep.plans import Plan
-from chatkeep.records import Approval, Claim
+from chatkeep.records import Approval
 
 # The pause state of a conversation that waits for approvals is `{_KEY: [approval, ...]}`.
 _KEY: Final = "chatkeep_approvals"
 _PLAIN_PAUSE: Final = "pause"
-
-_HOLDERS: Final = """
-    SELECT call_id, holder, started OR outcome IS NOT NULL FROM {claims}
-    WHERE message_key = $1 AND scope = $2 AND call_id = ANY($3::text[])
-"""
-_CLAIM: Final = Later("""
-    INSERT INTO {claims} (message_key, scope, call_id, tool_name, holder, started)
-    VALUES ($1, $2, $3, $4, $5, $6)
-    ON CONFLICT (message_key, call_id, scope) DO UPDATE SET started = excluded.started
-""")
-_FINISH: Final = Later("""
-    UPDATE {claims} SET outcome = $4 WHERE message_key = $1 AND scope = $2 AND call_id = $3
-""")
-_RELEASE: Final = """
-    DELETE FROM {claims} WHERE message_key = $1 AND call_id = $2 AND scope = coalesce($3, (
-        SELECT scope FROM {claims} WHERE message_key = $1 AND call_id = $2
-        ORDER BY claimed_at DESC LIMIT 1))
-"""
-_CLAIMS: Final = """
-    SELECT c.user_id, call_id, scope, tool_name, started, outcome, claimed_at
-    FROM {conversations} c LEFT JOIN {claims} k ON k.message_key = c.message_key
-    WHERE c.message_key = $1 ORDER BY claimed_at, call_id
-"""
 
 
 def _is_ours(state: Any) -> bool:
@@ -79,29 +55,10 @@ def _write(chat: Handle, pending: list[Approval]) -> Op[None]:
     yield from write_pause(chat, {_KEY: records} if records else None)
 
 
-def _call_ids(calls: Collection[ToolCall]) -> list[str]:
-    for call in calls:
-        if not isinstance(call, ToolCall) or not isinstance(call.arguments, dict | str | None):
-            raise InvalidInput("each call must be a ToolCall whose arguments are a dict or text")
-        check_text(call.name, "tool name")
-    return [check_text(call.id, "the id of a tool call that needs approval") for call in calls]
-
-
-def _check_scope(scope: str) -> str:
-    return scope if scope == "" else check_text(scope, "scope", 500)
-
-
-def _claimed(call_id: str) -> AlreadyClaimed:
-    return AlreadyClaimed(
-        f"tool call {call_id!r} was claimed by another run, so this one did not act on it; "
-        "if that run died, chat.release_claim(call_id) allows one more try"
-    )
-
-
 def request_approval(chat: Handle, approval: Approval) -> Plan[bool]:
     """Add an approval to the pause state. False if its calls have been decided on already."""
     check_text(approval.id, "the approval's id")
-    claimed = _HOLDERS, chat.id, _check_scope(approval.scope), texts(_call_ids(approval.calls))
+    claimed = HOLDERS, chat.id, check_scope(approval.scope), texts(call_ids(approval.calls))
 
     def body(head: Head) -> Op[bool]:
         state = yield from read_pause(chat)
@@ -153,7 +110,7 @@ def claim_approval(
     `holder`, with which it may claim again until a call has started.
     """
     holder = check_text(holder or os.urandom(16).hex(), "holder")
-    ids, scope = _call_ids(approval.calls), _check_scope(approval.scope)
+    ids, scope = call_ids(approval.calls), check_scope(approval.scope)
 
     def is_answered(other: Approval) -> bool:
         # A framework may give a pause a new id on a retry, or use one id for successive pauses.
@@ -162,10 +119,10 @@ def claim_approval(
         return other.id == approval.id and not (other.calls and ids)
 
     def body(head: Head) -> Op[str]:
-        held = (yield _HOLDERS, chat.id, scope, texts(ids)).all()
+        held = (yield HOLDERS, chat.id, scope, texts(ids)).all()
         for call_id, held_by, used in held:
             if held_by != holder or used:
-                raise _claimed(call_id)
+                raise already_claimed(call_id)
         pending = _read((yield from read_pause(chat)), chat.id)
         others = [other for other in pending if not is_answered(other)]
         if len(others) < len(pending):
@@ -173,48 +130,10 @@ def claim_approval(
         elif must_be_pending and not held:
             raise StaleApproval(f"approval {approval.id!r} is not pending; nothing was changed")
         for call in approval.calls:
-            yield _CLAIM, chat.id, scope, call.id, call.name, holder, False
+            yield CLAIM, chat.id, scope, call.id, call.name, holder, False
         return holder
 
     return (yield from change(chat, body))
-
-
-def start_call(chat: Handle, call: ToolCall, scope: str = "") -> Plan[None]:
-    """Win the right to run a tool call, or raise `AlreadyClaimed`."""
-    ids, scope = _call_ids([call]), _check_scope(scope)
-
-    def body(head: Head) -> Op[None]:
-        if any((yield _HOLDERS, chat.id, scope, texts(ids)).column(2)):
-            raise _claimed(ids[0])
-        yield _CLAIM, chat.id, scope, call.id, call.name, "", True
-
-    yield from change(chat, body)
-
-
-def finish_call(chat: Handle, call_id: str, outcome: str, scope: str = "") -> Plan[None]:
-    """Record how a claimed call ended, such as `done`, `failed` or `rejected`."""
-    values = _check_scope(scope), check_text(call_id, "call_id"), check_text(outcome, "outcome")
-
-    def body(head: Head) -> Op[None]:
-        yield _FINISH, chat.id, *values
-
-    yield from change(chat, body, lambda: None)
-
-
-def release_claim(chat: Handle, call_id: str, scope: str | None = None) -> Plan[bool]:
-    """Let a claimed call be run again. Do so only if you know that it did not act."""
-    values = check_text(call_id, "call_id"), None if scope is None else _check_scope(scope)
-
-    def body(head: Head) -> Op[bool]:
-        return (yield _RELEASE, chat.id, *values).affected > 0
-
-    return (yield from change(chat, body, bool))
-
-
-def claims(chat: Handle) -> Plan[list[Claim]]:
-    """Each tool call that has been claimed in this conversation, oldest first."""
-    rows = yield from select(chat, _CLAIMS, chat.id)
-    return [Claim(*row[1:]) for row in rows.all() if row[1] is not None]
 
 
 def pending_approvals(
