@@ -58,7 +58,7 @@ def test_a_read_or_an_append_is_one_round_trip(connect, proxy):
         (lambda chat: chat.update(title="Refund"), 2),
         (lambda chat: chat.put_checkpoint("state"), 2),
         (lambda chat: chat.replace([system("rules"), *turns(2)]), 3),
-        (lambda chat: chat.delete(), 3),
+        (lambda chat: chat.delete(), 2),
         (lambda chat: chat.pop(), 4),
     ],
 )

@@ -118,6 +118,11 @@ def inspect(tables: Tables) -> Op[Found]:
     return Found(tables, columns, version, on_citus, on_worker)
 
 
+def has_pauses(tables: Tables) -> Op[bool]:
+    listed = (yield _COLUMNS, texts([tables.names["pauses"]])).value()
+    return set((listed or "").split(",")) == _PAUSES
+
+
 def _sql(name: str) -> str:
     return (files("chatkeep._db") / "sql" / f"{name}.sql").read_text("utf-8")
 

@@ -8,16 +8,15 @@ from typing import Final
 from chatkeep._checks import UNSET, Id, check_id
 from chatkeep._codec import digest, encode_batch
 from chatkeep._db.rows import dump_spans, texts
-from chatkeep._db.spans import close, reopen, without
 from chatkeep._db.titles import derive_title
-from chatkeep._db.work import Mode, Op, ask
+from chatkeep._db.work import Mode, ask
 from chatkeep._ops.batch import MessageLike, as_messages, filed_roles, pin_digest
 from chatkeep._ops.compact import compact, trim_ahead
 from chatkeep._ops.handle import Handle, new_owner
-from chatkeep._ops.head import HAS_TOKEN, Head, change, insert, pin
+from chatkeep._ops.head import change
 from chatkeep._ops.info import info
-from chatkeep._ops.read import PINNED, read_stamped
-from chatkeep.errors import CorruptMessage, DatabaseError
+from chatkeep._ops.pinning import store_locked
+from chatkeep.errors import DatabaseError
 from chatkeep.message import Message
 from chatkeep.overflow import Trim, log_not_compacted
 from chatkeep.plans import Plan
@@ -147,7 +146,7 @@ def _store(
         total = yield from _send(chat, statement, title, sent_roles, sent_rows, token, *expected)
         if total is not None:
             return total
-    return (yield from change(chat, partial(_store_locked, chat, roles, rows, pins, title, token)))
+    return (yield from change(chat, partial(store_locked, chat, roles, rows, pins, title, token)))
 
 
 def _send(
@@ -170,45 +169,3 @@ def _send(
             raise
         return None
     return found.value() if found else None
-
-
-def _store_locked(
-    chat: Handle,
-    roles: list[str],
-    rows: list[bytes],
-    pins: dict[int, int | None],
-    title: str | None,
-    token: int,
-    head: Head,
-) -> Op[int | None]:
-    """For a batch that may change the pinned message. `pins` has each candidate's digest."""
-    if (yield HAS_TOKEN, chat.id, token):
-        head.active = False
-        return None
-    pinned_at, pinned = yield from _read_pinned(chat)
-    kept: list[int] = []
-    for number in range(len(rows)):
-        if number in pins:
-            if pins[number] == pinned:
-                continue
-            if pinned_at:
-                head.visible = without(head.visible, pinned_at)
-            pinned_at, pinned = head.last_position + len(kept) + 1, pins[number]
-        kept.append(number)
-    added = yield from insert(chat, head, [roles[n] for n in kept], [rows[n] for n in kept], token)
-    if pinned_at in added:
-        rest = close(without(head.visible, pinned_at), head.last_position)
-        head.visible = reopen([range(pinned_at, pinned_at + 1), *rest], head.last_position)
-    yield from pin(chat, head, pinned_at, pinned)
-    head.derived_title = head.derived_title or title
-    return head.message_count
-
-
-def _read_pinned(chat: Handle) -> Op[tuple[int, int | None]]:
-    rows = yield PINNED, chat.id
-    if not rows or rows.value(2) is None:
-        return 0, None
-    try:
-        return rows.value(3), pin_digest(read_stamped(rows)[0])
-    except CorruptMessage:
-        return rows.value(3), 0

@@ -46,15 +46,17 @@ def erase_rows(chat: Handle, head: Head, messages: Sequence[Message]) -> Op[None
     yield from _erase(chat, head, _ERASE_AT, chat.id, positions, ids)
 
 
-def erase_content(db: Database, keys: Sequence[str]) -> Op[int]:
-    """Erase all that the conversations hold but their own rows, and count the messages."""
+def erase_content(db: Database, keys: Sequence[str], counted: bool = False) -> Op[int]:
+    """Erase all that the conversations hold but their own rows. The messages may be `counted`."""
     # With one key, Citus sees that one shard is enough.
     match, value = ("= $1", keys[0]) if len(keys) == 1 else ("= ANY($1::text[])", texts(keys))
     if (yield from has_pause_table(db)):
         yield Later(f"DELETE FROM {{pauses}} WHERE session_id {match}"), value
     for table in _AGENT_TABLES:
         yield Later(f"DELETE FROM {table} WHERE message_key {match}"), value
-    return (yield f"DELETE FROM {{messages}} WHERE message_key {match}", value).affected
+    statement = f"DELETE FROM {{messages}} WHERE message_key {match}"
+    erased = yield statement if counted else Later(statement), value
+    return erased.affected if counted else 0
 
 
 def _remove(chat: Handle, choose: Callable[[], Op[list[Message]]]) -> Plan[list[Message]]:

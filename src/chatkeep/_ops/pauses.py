@@ -26,7 +26,7 @@ _TAKE: Final = "DELETE FROM {pauses} WHERE session_id = $1 RETURNING approval_js
 def has_pause_table(db: Database) -> Op[bool]:
     # Only its presence is remembered: another process may create it at any time.
     if not db.has_pauses:
-        db.has_pauses = (yield from schema.inspect(db.tables)).has_pauses
+        db.has_pauses = yield from schema.has_pauses(db.tables)
     return db.has_pauses
 
 

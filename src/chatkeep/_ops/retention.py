@@ -62,7 +62,8 @@ def _erase(store: Catalog, condition: str, value: object, dry_run: bool) -> Plan
             *(value, texts(batch)),
         )
         if rows:
-            tried[:] = [(rows.column(0), (yield from erase_content(store._db, rows.column(0))))]
+            keys = rows.column(0)
+            tried[:] = [(keys, (yield from erase_content(store._db, keys, counted=True)))]
         elif not tried or (yield _ANY_LEFT, texts(tried[0][0])):
             return 0, 0
         return len(tried[0][0]), tried[0][1]
