@@ -11,7 +11,9 @@ from langchain_core.messages import trim_messages
 from langchain_postgres import PostgresChatMessageHistory
 from psycopg_pool import AsyncConnectionPool
 
+import chatkeep_langchain
 from benchmarks.rig import MODES, OTHER_CONVERSATIONS, median_time, repeats
+from benchmarks.stripped import StrippedHistory, stripped
 from benchmarks.timing import Figure, Race, done, in_turn, ms, p99
 from chatkeep import Store, Trim
 from chatkeep_langchain import ChatkeepHistory
@@ -95,6 +97,12 @@ async def histories(rig):
                 times = await turns(rig, mode, sides, size)
                 floor = select + insert + construction(rig, size)
                 yield Race(f"turn at {size}, {mode}", PEER, *times, target, floor)
+        with stripped(rig.url, chatkeep_langchain) as store:
+            sides = partial(StrippedHistory, store), sides[1]
+            batches = [rig.samples.langchain(2) for _ in range(800)]
+            times = await race(append, "sync", sides, others[-800:], batches)
+            yield Race("append 2, stripped", PEER, *times, None)
+            yield Race("turn at 20, stripped", PEER, *await turns(rig, "sync", sides, 20), None)
     async for row in concurrent(rig):
         yield row
     with PgBouncer(rig.url, pool_size=POOL_SIZE) as bouncer:

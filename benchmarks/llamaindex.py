@@ -12,7 +12,9 @@ from sqlalchemy import create_engine
 from sqlalchemy.ext.asyncio import async_sessionmaker, create_async_engine
 from sqlalchemy.orm import sessionmaker
 
+import chatkeep_llamaindex
 from benchmarks.rig import MODES, OTHER_CONVERSATIONS, median_time, repeats
+from benchmarks.stripped import stripped
 from benchmarks.timing import Race, done, in_turn
 from chatkeep import Store
 from chatkeep_llamaindex import ChatkeepAsyncChatStore, ChatkeepChatStore, ChatkeepMemory
@@ -106,6 +108,11 @@ async def turns(rig, url, pooler):
                 yield row(
                     f"chat store turn at {size:,}, {mode}", PostgresChatStore, times, 4, size, 2
                 )
+        if not pooler:
+            with stripped(url, chatkeep_llamaindex) as ours:
+                ids = await fill(rig, repeats(20), 20, PostgresChatStore)
+                times = await race(rig, partial(chat_store_turn, "sync"), (ours, chat_store), ids)
+            yield Race("chat store turn at 20, stripped", "`PostgresChatStore`", *times, None)
         for size, target in ((20, 3), (200, 2), (2000, None)):
             ids = await fill(rig, repeats(size), size, SQLAlchemyChatStore)
             times = await race(

@@ -39,7 +39,8 @@ class Job:
 
 class Line:
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        # Reentrant, since the garbage collector may end a dropped task's job at any point.
+        self._lock = threading.RLock()
         self._jobs: list[Job] = []
         self._writer: Job | None = None
         self._asleep: dict[Job, tuple[Callable[[Job], bool], Bell]] = {}
@@ -113,6 +114,6 @@ class Line:
 
     def _wake(self) -> None:
         for job, (goes_on, bell) in list(self._asleep.items()):
-            if job.done or goes_on(job):
-                del self._asleep[job]
+            if job in self._asleep and (job.done or goes_on(job)):
+                self._asleep.pop(job, None)
                 bell.ring()
