@@ -1,12 +1,13 @@
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from uuid import uuid4
 
 import psycopg
 import pytest
 
 from chatkeep import Erased, InvalidInput, Store
 from tests.core.kit import all_rows, fill_every_table, system, texts, turns, user
-from tests.support.processes import wait_until
+from tests.support.processes import changed_url, wait_until
 
 MONTH = timedelta(days=30)
 
@@ -77,12 +78,16 @@ def test_a_conversation_written_during_a_purge_survives_whole(
     with ThreadPoolExecutor(1) as thread, psycopg.connect(url) as connection:
         # The purge has found both conversations, and is about to erase them.
         fault = proxy.hold(b"DELETE FROM")
-        purge = thread.submit(connect(proxy.url).purge, idle_for=MONTH)
+        name = f"purge-{uuid4()}"
+        purger = connect(changed_url(proxy.url, application_name=name))
+        purge = thread.submit(purger.purge, idle_for=MONTH)
         assert fault.triggered.wait(30)
         Store(connection).conversation("c").add(written)
         fault.released.set()
-        blocked = "SELECT 1 FROM pg_stat_activity WHERE %s = ANY(pg_blocking_pids(pid))"
-        wait_until(lambda: sql(blocked, connection.info.backend_pid))
+        # Not by its lock, which on Citus is a worker's.
+        waiting = """SELECT 1 FROM pg_stat_activity WHERE application_name = %s AND state = 'active'
+            AND starts_with(query, 'DELETE') AND query_start < now() - interval '0.1 s'"""
+        wait_until(lambda: sql(waiting, name))
         connection.commit()
         assert purge.result() == Erased(1, 2)
     assert sorted(texts(chat.messages())) == ["a0", "new", "q0"]
