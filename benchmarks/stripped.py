@@ -27,7 +27,7 @@ class Stripped:
 
     def add_messages(self, key, messages):
         batch = list(map(self.adapter.to_core, messages))
-        columns = texts([message.role for message in batch]), texts(encode_batch(batch))
+        columns = ",".join([m.role for m in batch]).encode(), texts(encode_batch(batch))
         values = [key.encode(), None, b"\1", None, dump(len(batch)), *columns, os.urandom(8)]
         assert self.pgconn.exec_prepared(b"append", values, [1] * 8, 1).ntuples
 

@@ -31,7 +31,7 @@ _THEN_INSERT: Final = """
     added AS (
         INSERT INTO {messages} (message_key, position, message_role, message_json, write_token)
         SELECT $1, generate_series(last_position - $5 + 1, last_position),
-            unnest($6::text[]), unnest($7::text[]), unnest(ARRAY[$8::bigint])
+            unnest(string_to_array($6::text, ',')), unnest($7::text[]), unnest(ARRAY[$8::bigint])
         FROM head WHERE $5 > 0
     )
     SELECT message_count FROM head
@@ -159,8 +159,10 @@ def _send(
     *more: object,
 ) -> Plan[int | None]:
     """The transcript's length, or None if the statement's condition fails or the token is taken."""
-    owner = new_owner(chat), chat.user_id is UNSET
-    request = statement, chat.id, *owner, title, len(rows), texts(roles), texts(rows), token, *more
+    request = (
+        *(statement, chat.id, new_owner(chat), chat.user_id is UNSET, title),
+        *(len(rows), ",".join(roles), texts(rows), token, *more),
+    )
     try:
         found = yield from chat._db.run(partial(ask, request), Mode.WRITE)
     except DatabaseError as error:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Hashable, Sequence
 from datetime import datetime
+from itertools import repeat
 from typing import Self
 
 from chatkeep._ops.head import Head
@@ -28,8 +29,7 @@ class Drafting:
 
     def positions(self, keys: Sequence[Hashable], build: Callable[[int], Message]) -> list[int]:
         """The position of each key's message, which `build` makes if it is new. 0 if erased."""
-        known = self._ledger.positions.get
-        positions = [known(key, 0) for key in keys]
+        positions = list(map(self._ledger.positions.get, keys, repeat(0)))
         index = -1
         for _ in range(positions.count(0)):
             index = positions.index(0, index + 1)

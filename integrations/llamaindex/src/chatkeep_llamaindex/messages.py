@@ -141,7 +141,7 @@ def _read_fields(stored: Message) -> Fields:
     elif type(content) is str and not stored.tool_calls:
         blocks = [build(TextBlock, {"block_type": "text", "text": content})]
     else:
-        blocks = list(map(from_part, _shown_parts(stored)))
+        blocks = [] if content is None else list(map(from_part, _shown_parts(stored)))
         blocks += [put_together(_CALL, iter([]), calls) for _ in stored.tool_calls]
     extras = {**native["kwargs"]} if "kwargs" in native else _usual_extras(stored)
     return {"role": role, "additional_kwargs": extras, "blocks": blocks}
