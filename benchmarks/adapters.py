@@ -22,6 +22,7 @@ from benchmarks.timing import done, in_turn, ms, twin
 from chatkeep import Store, Summarize, Trim
 from tests.support.processes import changed_url
 from tests.support.refunds import APPROVE, RefundModel
+from tests.support.ways import thread
 
 # How many conversations of each size.
 SIZES = {20: 60, 2000: 10}
@@ -131,10 +132,6 @@ async def memory_calls(rig, size, count, mode):
         tools = {key: li.recall_tool(store, conversation_id=key) for key in keys}
         times = await on_each(keys, lambda key: twin(tools[key], "call", mode)(query="refund"))
         yield "LlamaIndex: `recall_tool`", "", times
-
-
-def thread(key):
-    return {"configurable": {"thread_id": key}}
 
 
 async def agent_calls(rig, size, count, mode):

@@ -106,10 +106,7 @@ class Found:
 
 def inspect(tables: Tables) -> Op[Found]:
     rows = yield _COLUMNS, texts(tables.names.values())
-    columns = {
-        key: set(listed.split(",")) if listed else set()
-        for key, listed in zip(tables.names, rows.column(0), strict=True)
-    }
+    columns = dict(zip(tables.names, map(_as_set, rows.column(0)), strict=True))
     on_citus = rows.value(1)
     on_worker = on_citus and (yield (_IS_WORKER,)).value()
     version = 0
@@ -119,8 +116,11 @@ def inspect(tables: Tables) -> Op[Found]:
 
 
 def has_pauses(tables: Tables) -> Op[bool]:
-    listed = (yield _COLUMNS, texts([tables.names["pauses"]])).value()
-    return set((listed or "").split(",")) == _PAUSES
+    return _as_set((yield _COLUMNS, texts([tables.names["pauses"]])).value()) == _PAUSES
+
+
+def _as_set(listed: str | None) -> set[str]:
+    return set(listed.split(",")) if listed else set()
 
 
 def _sql(name: str) -> str:

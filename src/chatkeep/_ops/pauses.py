@@ -50,9 +50,10 @@ def read_pause(chat: Handle) -> Op[Any]:
 
 def write_pause(chat: Handle, state: Any) -> Op[None]:
     yield from need_pause_table(chat._db)
-    yield (
-        (Later(_TAKE), chat.id) if state is None else (_PUT, chat.id, encode_value(state, "state"))
-    )
+    if state is None:
+        yield Later(_TAKE), chat.id
+    else:
+        yield _PUT, chat.id, encode_value(state, "state")
 
 
 def _decode(chat: Handle, text: str | None) -> Any:

@@ -52,6 +52,7 @@ class _Kind:
 
 
 def _read_calls(stored: Message, fields: dict[str, Any]) -> None:
+    fields["tool_calls"], fields["invalid_tool_calls"] = [], []
     for call in stored.tool_calls:
         entry = {"name": call.name, "args": call.arguments, "id": call.id, "type": "tool_call"}
         if isinstance(call.arguments, str):
@@ -76,7 +77,7 @@ def _read_role(stored: Message, fields: dict[str, Any]) -> None:
 
 _BY_TYPE: Final = {
     "human": _Kind(HumanMessage, "user"),
-    "ai": _Kind(AIMessage, "assistant"),
+    "ai": _Kind(AIMessage, "assistant", _read_calls),
     "system": _Kind(SystemMessage, "system"),
     "tool": _Kind(ToolMessage, "function", _read_result),
     "function": _Kind(FunctionMessage, "function", _read_function),
@@ -183,11 +184,7 @@ def from_core(stored: Message) -> BaseMessage:
         fields["additional_kwargs"], fields["response_metadata"] = {}, {}
         fields["name"] = stored.name
         fields["id"] = stored.message_id
-        if cls is AIMessage:
-            fields["tool_calls"], fields["invalid_tool_calls"] = [], []
-            if stored.tool_calls:
-                _read_calls(stored, fields)
-        elif kind.read is not None:
+        if kind.read is not None:
             kind.read(stored, fields)
         extra: dict[str, Any] = {}
         if not is_usual:
